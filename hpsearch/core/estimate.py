@@ -1,0 +1,57 @@
+"""What the cost model expects of a layout."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Time(NamedTuple):
+    """Seconds of one optimizer step, as its slowest stage spends them. Traffic counts only where nothing hides it."""
+
+    matmul: float = 0.0
+    attention: float = 0.0
+    pointwise: float = 0.0
+    recompute: float = 0.0
+    host: float = 0.0  # the device idles while kernels are launched
+    tp_traffic: float = 0.0
+    cp_traffic: float = 0.0
+    pp_traffic: float = 0.0
+    dp_traffic: float = 0.0
+    bubble: float = 0.0
+    optimizer: float = 0.0
+
+
+class Memory(NamedTuple):
+    """Bytes on one device at the moment when it is fullest."""
+
+    weights: float = 0.0
+    gradients: float = 0.0
+    optimizer: float = 0.0
+    activations: float = 0.0
+    logits: float = 0.0
+    buffers: float = 0.0  # for communication, and the scratch space of single operations
+    slack: float = 0.0  # reserved by the allocator but not in use
+    context: float = 0.0  # outside the allocator
+
+    @property
+    def allocated(self) -> float:
+        return self.reserved - self.slack
+
+    @property
+    def reserved(self) -> float:
+        return self.total - self.context
+
+    @property
+    def total(self) -> float:
+        """What the device must hold."""
+        return sum(self)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    time: Time
+    memory: Memory  # of the fullest stage
+    fullest_stage: int
+
+    @property
+    def step_time(self) -> float:
+        return sum(self.time)

@@ -1,0 +1,78 @@
+"""A kind of device with its links, and a cluster of them."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import pydantic
+
+from hpsearch.core.units import GIB, Precision, counted
+
+Positive = Annotated[float, pydantic.Field(gt=0)]
+NonNegative = Annotated[float, pydantic.Field(ge=0)]
+Efficiency = Annotated[float, pydantic.Field(gt=0, le=1)]
+Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+STRICT = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+
+DeviceKind = Literal["cuda", "cpu"]
+
+
+@pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=STRICT)
+class Device:
+    """A file of conf/hardware/. The defaults describe a typical recent GPU on PCIe."""
+
+    name: str
+    kind: DeviceKind = "cuda"
+    pattern: str = ""  # matches the names that drivers report for this card
+    memory_gb: Positive  # as the card is sold
+    usable_memory: Positive = 0.99  # GiB that a process can have, per GB sold
+    context_gib: NonNegative = 1.5  # held outside the allocator: CUDA context, library workspaces, NCCL buffers
+
+    peak_tflops: Annotated[dict[Precision, Positive], pydantic.Field(min_length=1)]  # dense, for each format it has
+    peak_is_known: bool = True  # false where peak_tflops is only a rate to plan with; MFU is then left empty
+    memory_gb_per_s: Positive
+    multiprocessors: pydantic.PositiveInt = 100
+    flash_attention: bool = True
+
+    matmul_efficiency: Efficiency = 0.75  # of the peak, for very large matrices
+    fp8_efficiency: Efficiency = 0.8  # on top of that, for fp8
+    matmul_ramp: NonNegative = 200  # the inner dimension at which a product runs at half that rate
+    attention_efficiency: Efficiency = 0.5  # of the peak, for flash attention on long sequences
+    memory_efficiency: Efficiency = 0.8
+    kernel_latency_us: NonNegative = 3
+
+    link_gb_per_s: Positive = 12  # bus bandwidth that large collectives reach within a node
+    link_latency_us: NonNegative = 3  # per hop
+    network_gbps_per_node: Positive = 100  # gigabits, as networks are sold
+    network_efficiency: Efficiency = 0.85
+    network_latency_us: NonNegative = 10  # per hop
+
+    @property
+    def memory_bytes(self) -> float:
+        return self.memory_gb * self.usable_memory * GIB
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Device
+    num_nodes: int
+    gpus_per_node: int
+
+    @property
+    def world_size(self) -> int:
+        return self.num_nodes * self.gpus_per_node
+
+    def __str__(self) -> str:
+        if self.device.kind == "cpu":
+            return counted(self.world_size, "CPU rank")
+        return f"{counted(self.num_nodes, 'node')} of {self.gpus_per_node} x {self.device.name}"
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the computer that runs hpsearch has."""
+
+    gpu_names: tuple[str, ...]
+    gpu_memory_bytes: int  # of the smallest
+    cpu_name: str
+    cores: int
+    host_memory_bytes: int

@@ -1,0 +1,39 @@
+"""What the user wants to train, and on what."""
+
+from dataclasses import dataclass
+
+from hpsearch.core.hardware import Hardware
+from hpsearch.core.units import Precision
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    family: str
+    num_layers: int
+    hidden_size: int
+    ffn_hidden_size: int
+    num_heads: int
+    num_kv_heads: int
+    vocab_size: int
+    seq_length: int
+    tied_embeddings: bool
+    gated_mlp: bool
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_heads
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that a search holds fixed."""
+
+    model: ModelSpec
+    hardware: Hardware
+    global_batch_size: int
+    precision: Precision
+    flash_attention: bool = True
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.global_batch_size * self.model.seq_length

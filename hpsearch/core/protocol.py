@@ -1,0 +1,63 @@
+"""The files through which the controller and the ranks of a trial talk. They all lie in the trial's folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from pydantic import TypeAdapter
+
+from hpsearch.core.files import write_atomically
+from hpsearch.core.hardware import DeviceKind
+from hpsearch.core.job import ModelSpec
+from hpsearch.core.layout import Layout
+from hpsearch.core.timing import Budget, Step
+from hpsearch.core.trial import GpuReadings, Status
+from hpsearch.core.units import Precision
+
+SPEC_FILE = "spec.json"
+HEARTBEAT_FILE = "heartbeat"  # touched while a trial makes progress
+RENDEZVOUS_VARIABLE = "HPSEARCH_RENDEZVOUS"  # torch.distributed's init_method
+
+Message = TypeVar("Message")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialSpec:
+    version: Literal[1] = 1
+    model: ModelSpec
+    global_batch_size: int
+    precision: Precision
+    layout: Layout
+    device: DeviceKind
+    memory_bytes: int  # a rank is held to this, even on a larger device
+    budget: Budget
+    trace_stage: int | None = None  # if set, one process stands in for this pipeline stage, on fake tensors
+
+
+@dataclass(frozen=True, kw_only=True)
+class RankReport:
+    version: Literal[1] = 1
+    status: Status
+    message: str = ""
+    finished_at: float = 0.0  # among failures, the earliest is the cause and the rest are its echoes
+    layout: Layout | None = None  # as it really ran
+    steps: tuple[Step, ...] = ()
+    allocated_bytes: int | None = None
+    device_bytes: int | None = None
+    gpu: GpuReadings | None = None
+
+
+def report_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank{rank}.json"
+
+
+def log_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank{rank}.log"
+
+
+def write_message(path: Path, message: object) -> None:
+    write_atomically(path, TypeAdapter(type(message)).dump_json(message, indent=1).decode())
+
+
+def read_message(path: Path, kind: type[Message]) -> Message:
+    return TypeAdapter(kind).validate_json(path.read_bytes())

@@ -1,0 +1,64 @@
+"""What the user asked for, validated."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from hpsearch.core.hardware import Machine
+from hpsearch.core.job import Job
+from hpsearch.core.trainer import Trainer
+
+Choices = tuple[int, ...] | None  # None is `auto`: every value that is valid
+Mode = Literal["auto", "full", "trace"]
+StrategyName = Literal["guided", "grid", "tpe"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Space:
+    """The values that each knob may take."""
+
+    tp: Choices = None
+    pp: Choices = None
+    vp: Choices = None
+    cp: Choices = None
+    ep: Choices = None
+    mbs: Choices = None
+    act_ckpt_layers: Choices = None
+    zero_stage: Choices = None
+    min_model_parallel_size: int | None = None  # of TP x PP
+    max_model_parallel_size: int | None = None
+    memory_headroom: float = 0.05  # the share of a device that a ranked layout must leave free
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialLimits:
+    max_steps: int = 50
+    max_minutes: float | None = None  # None follows the predicted step time
+    stall_seconds: float = 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class SearchLimits:
+    top_n: int = 10
+    max_trials: int = 100
+    max_gpu_hours: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    size_name: str  # "7b" of gpt3/7b
+    folder: Path
+    job: Job
+    training_tokens: float
+    trainer: Trainer
+    space: Space
+    machine: Machine
+    mode: Mode
+    strategy: StrategyName
+    retry_failed: bool
+    trial_limits: TrialLimits
+    search_limits: SearchLimits
+    notes: tuple[str, ...]  # what was assumed on the user's behalf
+
+    def config_name(self, layout_name: str) -> str:
+        return f"{self.job.model.family}_{self.size_name}_{self.job.hardware.num_nodes}nodes_{layout_name}"

@@ -1,0 +1,19 @@
+"""Sizes and number formats."""
+
+from typing import Literal
+
+GIB = 2**30
+
+Precision = Literal["fp32", "fp16", "bf16", "fp8"]
+
+# fp8 training quantises only the inputs of linear layers; everything that it keeps is 16 bits wide.
+ELEMENT_BYTES: dict[Precision, int] = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 2}
+
+
+def readable(size: float) -> str:
+    """A size in bytes, for a message."""
+    return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.1f} MiB"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

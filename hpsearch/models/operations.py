@@ -1,0 +1,86 @@
+"""The vocabulary in which blocks state their work. Each operation describes its forward and its backward pass."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from hpsearch.core.trainer import Trainer
+
+Collective = Literal["all_reduce", "all_gather", "reduce_scatter"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slice:
+    """One rank's part in one micro-batch."""
+
+    trainer: Trainer
+    mbs: int = 1
+    tp: int = 1
+    cp: int = 1
+    sequence_parallel: bool = False
+    element_bytes: int = 2
+    flash_attention: bool = True
+    selective_recompute: bool = False
+
+    def tokens(self, length: int) -> float:
+        """Inside a tensor-parallel block."""
+        return self.mbs * length / self.cp
+
+    def residual_tokens(self, length: int) -> float:
+        """Between blocks, where sequence parallelism splits them further."""
+        return self.tokens(length) / (self.tp if self.sequence_parallel else 1)
+
+
+@dataclass(frozen=True)
+class Matmul:
+    """`batch` products of an m x k matrix with a k x n one."""
+
+    m: float
+    n: float
+    k: float
+    batch: float = 1
+    role: Literal["layer", "head", "attention"] = "layer"  # fp8 applies to the first only
+
+    @property
+    def flops(self) -> float:
+        return 2 * self.batch * self.m * self.n * self.k
+
+
+@dataclass(frozen=True)
+class FlashAttention:
+    queries: float
+    keys: float
+    head_dim: int
+    heads: float  # over the whole micro-batch
+    causal: bool
+
+    @property
+    def flops(self) -> float:
+        """With every query meeting every key."""
+        return 4 * self.heads * self.queries * self.keys * self.head_dim
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """Work that is bound by memory: it moves a tensor of `size` bytes so many times, in so many kernels."""
+
+    size: float
+    passes: tuple[float, float]  # forward, backward
+    kernels: tuple[int, int] = (1, 1)
+
+
+@dataclass(frozen=True)
+class Exchange:
+    axis: Literal["tp", "cp"]
+    size: float  # bytes of the whole tensor
+    forward: tuple[Collective, ...]
+    backward: tuple[Collective, ...]
+
+
+@dataclass(frozen=True)
+class Recomputed:
+    """Runs forward once more, during the backward pass."""
+
+    operation: "Operation"
+
+
+Operation = Matmul | FlashAttention | Pointwise | Exchange | Recomputed
