@@ -1,0 +1,1 @@
+"""What runs inside a rank: the only code that imports torch. The controller starts it by name."""

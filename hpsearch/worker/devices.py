@@ -1,0 +1,135 @@
+"""All that differs between a GPU and a CPU core: back end, synchronisation, memory and sensors."""
+
+import os
+import resource
+import statistics
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+import pynvml
+import torch
+
+from hpsearch.core.hardware import DeviceKind
+from hpsearch.core.trial import GpuReadings
+from hpsearch.worker.memory import counting_tensors
+
+_SAMPLE_SECONDS = 0.1
+_HEAP_SLACK = 1.35  # malloc holds up to a third more than the tensors in it
+_INTERPRETER_BYTES = 2**28  # what Python and late threads may add once a CPU rank is capped
+
+
+class Cpu:
+    backend = "gloo"
+
+    def __init__(self) -> None:
+        self.device = torch.device("cpu")
+        self._peak = 0
+        torch.set_num_threads(1)  # a rank is one core
+
+    def synchronize(self) -> None:
+        """CPU operations are done when they return."""
+
+    def limit_memory(self, limit: int) -> None:
+        """Makes an oversized layout fail in its own allocator, not in the kernel's out-of-memory killer."""
+        used = getattr(psutil.Process().memory_info(), "data", None)  # Linux only
+        if used is not None:
+            _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+            soft = used + int(limit * _HEAP_SLACK) + _INTERPRETER_BYTES
+            resource.setrlimit(resource.RLIMIT_DATA, (soft if hard < 0 else min(soft, hard), hard))
+
+    @contextmanager
+    def watching_memory(self) -> Iterator[None]:
+        """Slows down what it watches, so it must never cover a timed step."""
+        with counting_tensors(fake=False) as tally:
+            yield
+        self._peak = tally.peak
+
+    def peak_memory(self) -> tuple[int, int]:
+        """The most bytes in live tensors, and the most that the device held."""
+        return self._peak, self._peak
+
+    @contextmanager
+    def watching_sensors(self) -> Iterator[None]:
+        yield
+
+    def readings(self) -> GpuReadings | None:
+        return None
+
+
+class Cuda:
+    backend = "nccl"
+
+    def __init__(self) -> None:
+        self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.cuda.set_device(self.device)
+        self._samples: dict[str, list[float]] = {"utilization": [], "power": [], "temperature": []}
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def limit_memory(self, limit: int) -> None:
+        _, total = torch.cuda.mem_get_info()
+        if limit < total:
+            torch.cuda.set_per_process_memory_fraction(max(limit - self._outside_allocator(), 0) / total)
+
+    @contextmanager
+    def watching_memory(self) -> Iterator[None]:
+        yield  # the allocator always keeps its peaks
+
+    def peak_memory(self) -> tuple[int, int]:
+        return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved() + self._outside_allocator()
+
+    def _outside_allocator(self) -> int:
+        """The CUDA context and NCCL's buffers."""
+        free, total = torch.cuda.mem_get_info()
+        return total - free - torch.cuda.memory_reserved()
+
+    @contextmanager
+    def watching_sensors(self) -> Iterator[None]:
+        # By UUID, since NVML's numbering ignores CUDA_VISIBLE_DEVICES.
+        uuid = f"GPU-{torch.cuda.get_device_properties(self.device).uuid}"
+        stop = threading.Event()
+        sampler = threading.Thread(target=sample_sensors, args=(uuid, self._samples, stop), daemon=True)
+        sampler.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            sampler.join()
+
+    def readings(self) -> GpuReadings | None:
+        def summary(sensor: str, combine: Callable[[list[float]], float]) -> float | None:
+            return combine(self._samples[sensor]) if self._samples[sensor] else None
+
+        return GpuReadings(
+            name=torch.cuda.get_device_name(self.device),
+            utilization_percent=summary("utilization", statistics.fmean),
+            power_watts=summary("power", statistics.fmean),
+            temperature_celsius=summary("temperature", max),
+        )
+
+
+def sample_sensors(uuid: str, samples: dict[str, list[float]], stop: threading.Event) -> None:
+    """Appends NVML's readings until told to stop. A missing sensor or driver never fails a trial."""
+    try:
+        pynvml.nvmlInit()
+        gpu = pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    except pynvml.NVMLError:
+        return
+    sensors: dict[str, Callable[[], float]] = {
+        "utilization": lambda: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu,
+        "power": lambda: pynvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+        "temperature": lambda: pynvml.nvmlDeviceGetTemperature(gpu, pynvml.NVML_TEMPERATURE_GPU),
+    }
+    while True:
+        for sensor, read in sensors.items():
+            with suppress(pynvml.NVMLError):
+                samples[sensor].append(read())
+        if stop.wait(_SAMPLE_SECONDS):
+            return
+
+
+def open_device(kind: DeviceKind) -> Cpu | Cuda:
+    return Cuda() if kind == "cuda" else Cpu()

@@ -1,0 +1,41 @@
+"""Joining the other ranks."""
+
+import os
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from hpsearch.core.hardware import DeviceKind
+from hpsearch.core.layout import Layout
+from hpsearch.core.protocol import RENDEZVOUS_VARIABLE
+from hpsearch.worker.devices import Cpu, Cuda, open_device
+
+_NEVER = timedelta(days=1)  # the launcher's watchdog, not the back end, decides that a trial hangs
+
+
+def join_group(kind: DeviceKind) -> Cpu | Cuda:
+    host = open_device(kind)
+    dist.init_process_group(
+        host.backend,
+        init_method=os.environ.get(RENDEZVOUS_VARIABLE, "env://"),
+        rank=int(os.environ["RANK"]),
+        world_size=int(os.environ["WORLD_SIZE"]),
+        timeout=_NEVER,
+    )
+    slowest(0.0, host)  # back ends connect, and allocate, on first use
+    return host
+
+
+def stand_in_for(stage: int, layout: Layout) -> None:
+    """Becomes the first rank of a stage, in a group whose other ranks do not exist and whose collectives do nothing."""
+    rank = stage * layout.world_size // layout.pp
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.world_size)
+
+
+def slowest(seconds: float, host: Cpu | Cuda) -> float:
+    """The largest value that any rank gives. It also lines the ranks up for what follows."""
+    value = torch.tensor(seconds, dtype=torch.float64, device=host.device)
+    dist.all_reduce(value, op=dist.ReduceOp.MAX)
+    return value.item()

@@ -1,0 +1,138 @@
+"""torch's pipeline schedules, held to a memory use that does not grow with the number of micro-batches.
+
+As shipped, a stage keeps a receive buffer for every micro-batch of a step, and the interleaved schedule keeps all
+that it sent until the step ends. With hundreds of micro-batches that is tens of GiB which no production trainer
+spends. The remedies override private methods; tests/worker/test_memory.py fails if torch changes them.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from copy import copy
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
+from torch.distributed.pipelining.schedules import RESHARD, UNSHARD
+
+from hpsearch.core.layout import Layout
+from hpsearch.worker.chunk import Chunk
+
+_SENDS_IN_FLIGHT = 4
+
+
+class Pipeline:
+    def __init__(
+        self,
+        chunks: Sequence[Chunk],
+        layout: Layout,
+        micro_batches: int,
+        boundary: torch.Tensor,
+        device: torch.device,
+        group: dist.ProcessGroup,
+        scale: Callable[[torch.Tensor], torch.Tensor],
+    ) -> None:
+        """`boundary` has the shape and type of what passes between chunks, and `scale` is applied to each loss."""
+        self._sends: deque[dist.Work] = deque()
+        # 1F1B pairs each send with a receive, and lets go of it by itself.
+        send = self._send if layout.vp > 1 else lambda operations: operations
+        stages = [_Stage(chunk, len(layout.stage_layers), boundary, device, group, send) for chunk in chunks]
+        self._takes_tokens = stages[0].is_first
+        options: dict[str, Any] = {"loss_fn": lambda loss, _: scale(loss), "scale_grads": False}
+        self._schedule: Schedule1F1B | ScheduleInterleaved1F1B
+        if layout.vp > 1:
+            self._schedule = schedule = ScheduleInterleaved1F1B(list(stages), micro_batches, **options)
+            # Left alone, it frees all but three chunks' weights and gathers them again, which is not ZeRO 0 or 1.
+            schedule.register_custom_function(UNSHARD, lambda action, ctx: schedule.unsharded_stages.add(action[0]))
+            schedule.register_custom_function(RESHARD, lambda action, ctx: None)
+        else:
+            # Only its constructor refuses a pipeline that never fills. The schedule itself runs one correctly.
+            self._schedule = Schedule1F1B(stages[0], max(micro_batches, layout.pp), **options)
+            self._schedule._n_microbatches = micro_batches
+
+    def run(self, tokens: torch.Tensor, labels: torch.Tensor) -> list[torch.Tensor]:
+        """Runs every micro-batch forward and backward. Only the last stage gets losses."""
+        losses: list[torch.Tensor] = []
+        inputs = (tokens,) if self._takes_tokens else ()
+        self._schedule.step(*inputs, labels=labels, target=labels, losses=losses, return_outputs=False)
+        while self._sends:
+            self._sends.popleft().wait()
+        return losses
+
+    def _send(self, operations: list[dist.P2POp]) -> list[dist.P2POp]:
+        """Starts the sends itself and leaves the schedule none to keep."""
+        for operation in operations:
+            if work := dist.isend(operation.tensor, group=operation.group, group_dst=operation.group_peer):
+                self._sends.append(work)
+        while len(self._sends) > _SENDS_IN_FLIGHT:
+            self._sends.popleft().wait()
+        return []
+
+
+class _Stage(PipelineStage):
+    """Allocates a receive buffer when it is about to be filled, and drops it once it has been used."""
+
+    def __init__(
+        self,
+        chunk: Chunk,
+        chunk_count: int,
+        boundary: torch.Tensor,
+        device: torch.device,
+        group: dist.ProcessGroup,
+        send: Callable[[list[dist.P2POp]], list[dist.P2POp]],
+    ) -> None:
+        # Only what crosses ranks is checked against these, so they need not describe token ids or the loss.
+        super().__init__(chunk, chunk.index, chunk_count, device, boundary, boundary, group=group)
+        self._boundary = boundary
+        self._send = send
+
+    def _warmup_backward_result(self, received_result: torch.Tensor | None = None) -> torch.Tensor:
+        """Every stage was given its shapes, so the vote on inferring them is known, even where a trace hears none."""
+        super()._warmup_backward_result(received_result)
+        return torch.tensor([1], dtype=torch.int32, device=self.device)
+
+    def _setup_forward_recv_info(self, num_microbatches: int, has_backward: bool) -> None:
+        super()._setup_forward_recv_info(1, has_backward)
+        self.args_recv_info = _without_buffers(self.args_recv_info[0], num_microbatches)
+
+    def _setup_backward_recv_info(self, num_microbatches: int) -> None:
+        super()._setup_backward_recv_info(1)
+        self.chunks = num_microbatches
+        self.grad_recv_info = _without_buffers(self.grad_recv_info[0], num_microbatches)
+
+    def _get_recv_ops(self, recv_infos: tuple[Any, ...]) -> list[dist.P2POp]:
+        for info in recv_infos:
+            if not info.is_root_arg:
+                info.buffer = torch.empty(self._boundary.shape, dtype=self._boundary.dtype, device=self.device)
+        return super()._get_recv_ops(recv_infos)
+
+    def _retrieve_recv_activations(self, fwd_chunk_id: int) -> Any:
+        activations = super()._retrieve_recv_activations(fwd_chunk_id)
+        _drop_buffers(self.args_recv_info[fwd_chunk_id])
+        return activations
+
+    def _retrieve_recv_grads(self, bwd_chunk_id: int) -> Any:
+        gradients = super()._retrieve_recv_grads(bwd_chunk_id)
+        _drop_buffers(self.grad_recv_info[bwd_chunk_id])
+        return gradients
+
+    def backward_one_chunk(self, bwd_chunk_id: int, loss: Any = None, *args: Any, **kwargs: Any) -> None:
+        super().backward_one_chunk(bwd_chunk_id, loss, *args, **kwargs)
+        if loss is not None:
+            loss.detach_()  # the schedule keeps every loss, and its graph would keep the stage's input
+
+    def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+        return self._send(super().get_fwd_send_ops(fwd_chunk_id))
+
+    def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+        return self._send(super().get_bwd_send_ops(bwd_chunk_id))
+
+
+def _drop_buffers(infos: tuple[Any, ...]) -> None:
+    for info in infos:
+        info.buffer = None
+
+
+def _without_buffers(infos: tuple[Any, ...], micro_batches: int) -> dict[int, tuple[Any, ...]]:
+    _drop_buffers(infos)
+    return {number: tuple(copy(info) for info in infos) for number in range(micro_batches)}

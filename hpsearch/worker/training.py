@@ -1,0 +1,148 @@
+"""One rank's share of a training run: its chunks, its data and its optimizer step."""
+
+import warnings
+import zlib
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointWrapper
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor.parallel import loss_parallel
+
+from hpsearch.core.layout import Layout
+from hpsearch.core.protocol import TrialSpec
+from hpsearch.worker.chunk import Chunk, local
+from hpsearch.worker.families import build_parts
+from hpsearch.worker.optimizer import Optimizer, shard_coordinates
+from hpsearch.worker.pipeline import Pipeline
+from hpsearch.worker.sharding import shard
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_WEIGHT_STD = 0.02
+
+# It warns of changing such a view in place, which nothing here does.
+warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+
+
+class Training:
+    def __init__(self, spec: TrialSpec, device: torch.device, on_progress: Callable[[], None]) -> None:
+        """Builds and shards the model without giving it memory; `materialize` does that."""
+        self._spec, self._device, self._on_progress = spec, device, on_progress
+        layout, model = spec.layout, spec.model
+        sizes = (layout.pp, dist.get_world_size() // (layout.pp * layout.tp), layout.tp)
+        self.mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("pp", "dp", "tp"))
+        self._stage = self.mesh.get_local_rank("pp")
+        self._micro_batches = layout.micro_batches(spec.global_batch_size)
+        self._seen_mbs = 0
+        self._tie_group = _first_and_last_stage(self.mesh) if model.tied_embeddings and layout.pp > 1 else None
+
+        with torch.device("meta"):
+            parts = build_parts(model, layout.tp)
+        indices = range(self._stage, len(layout.stage_layers), layout.pp)
+        self.chunks = [Chunk(parts, layout, index, device) for index in indices]
+        for chunk in self.chunks:
+            shard(chunk, parts.plan, layout, self.mesh, DTYPES[spec.precision], model.tied_embeddings)
+            chunk.register_forward_pre_hook(self._observe, with_kwargs=True)
+
+    def materialize(self) -> None:
+        """Gives memory and values to this rank's shards, and to nothing else."""
+        layout, model = self._spec.layout, self._spec.model
+        for chunk in self.chunks:
+            chunk.to_empty(device=self._device)
+            for name, parameter in chunk.named_parameters():
+                _initialize("embedding.weight" if model.tied_embeddings and name == "head.weight" else name, parameter)
+        tables = [table for chunk in self.chunks for table in (chunk.embedding, chunk.head) if table is not None]
+        self._tied = [next(table.parameters()) for table in tables] if self._tie_group else []
+        parameters = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
+        self._optimizer = Optimizer(parameters, self._tied, layout.dp * layout.tp, self._spec.precision == "fp16")
+        self._pipeline = self._build_pipeline() if layout.pp > 1 else None
+
+    def step(self, number: int) -> tuple[list[torch.Tensor], torch.Tensor]:
+        """One optimizer step. Returns the scaled micro-batch losses of a last stage, and the gradient norm."""
+        tokens, labels = self.batch(number)
+        with loss_parallel() if self._spec.layout.tp > 1 else nullcontext():
+            losses = self._pipeline.run(tokens, labels) if self._pipeline else self._accumulate(tokens, labels)
+        for weight in self._tied:
+            assert weight.grad is not None
+            dist.all_reduce(local(weight.grad), group=self._tie_group)
+        return losses, self._optimizer.step(self._micro_batches)
+
+    def batch(self, number: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """This replica's synthetic tokens for one step, and the token that follows each."""
+        model, layout = self._spec.model, self._spec.layout
+        generator = torch.Generator(self._device).manual_seed(number * layout.dp + self.mesh.get_local_rank("dp"))
+        shape = (self._micro_batches * layout.mbs, model.seq_length + 1)
+        text = torch.randint(model.vocab_size, shape, generator=generator, device=self._device)
+        return text[:, :-1].contiguous(), text[:, 1:].contiguous()
+
+    def observed_layout(self) -> Layout:
+        """The layout as read back from the mesh, the modules and the batches that they were given."""
+        pp, dp, tp = self.mesh.shape
+        stage_layers = list(self._spec.layout.stage_layers)
+        for chunk in self.chunks:
+            stage_layers[chunk.index] = len(chunk.layers)
+        ran = replace(self._spec.layout, tp=tp, pp=pp, dp=dp, vp=len(self.chunks), mbs=self._seen_mbs)
+        for chunk in self.chunks:
+            wrapped = sum(isinstance(layer, CheckpointWrapper) for layer in chunk.layers.values())
+            if wrapped != min(ran.act_ckpt_layers, len(chunk.layers)):
+                ran = replace(ran, act_ckpt_layers=wrapped)
+        return replace(ran, stage_layers=tuple(stage_layers))
+
+    def _accumulate(self, tokens: torch.Tensor, labels: torch.Tensor) -> list[torch.Tensor]:
+        (model,) = self.chunks
+        assert isinstance(model, FSDPModule)
+        layout, losses = self._spec.layout, []
+        for number, (inputs, targets) in enumerate(
+            zip(tokens.split(layout.mbs), labels.split(layout.mbs), strict=True)
+        ):
+            last = number == self._micro_batches - 1
+            # What sets the ZeRO stages apart: 2 shards each micro-batch's gradients, and 3 its weights as well.
+            reduces = last or layout.zero_stage >= 2
+            model.set_requires_gradient_sync(reduces)
+            model.set_is_last_backward(reduces)
+            model.set_reshard_after_backward(last or layout.zero_stage == 3)
+            loss = self._scale(model(inputs, labels=targets))
+            loss.backward()
+            losses.append(loss.detach())
+        return losses
+
+    def _scale(self, loss: torch.Tensor) -> torch.Tensor:
+        return loss * self._optimizer.loss_scale
+
+    def _build_pipeline(self) -> Pipeline:
+        layout, model = self._spec.layout, self._spec.model
+        tokens = [layout.mbs, model.seq_length]
+        if layout.tp > 1:
+            tokens = [layout.mbs * model.seq_length // (layout.tp if layout.sequence_parallel else 1)]
+        dtype = DTYPES[self._spec.precision]
+        boundary = torch.empty(*tokens, model.hidden_size, dtype=dtype, device="meta", requires_grad=True)
+        group = self.mesh.get_group("pp")
+        return Pipeline(self.chunks, layout, self._micro_batches, boundary, self._device, group, self._scale)
+
+    def _observe(self, chunk: nn.Module, args: tuple[torch.Tensor, ...], kwargs: dict[str, Any]) -> None:
+        self._seen_mbs = len(kwargs["labels"])
+        self._on_progress()
+
+
+@torch.no_grad()
+def _initialize(name: str, parameter: nn.Parameter) -> None:
+    """Seeds by name and position, so that every copy of a shard starts equal without any being sent."""
+    shard = local(parameter)
+    if parameter.ndim > 1:
+        seed = zlib.crc32(f"{name}{shard_coordinates(parameter)}".encode())
+        shard.normal_(std=_WEIGHT_STD, generator=torch.Generator(shard.device).manual_seed(seed))
+    else:
+        shard.fill_(0.0 if name.endswith("bias") else 1.0)
+
+
+def _first_and_last_stage(mesh: DeviceMesh) -> dist.ProcessGroup | None:
+    """The group of this rank and its peer at the other end of the pipeline; None on the stages between."""
+    pairs = torch.stack([mesh.mesh[0].flatten(), mesh.mesh[-1].flatten()], dim=1).tolist()
+    group: dist.ProcessGroup | None = dist.new_subgroups_by_enumeration(pairs)[0]
+    return group
