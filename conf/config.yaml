@@ -1,0 +1,69 @@
+# Every key and its default. A file of search_config/ replaces some, and the command line any.
+defaults:
+  - _self_
+  - search_config: gpt3/tiny
+  - cluster: local
+  - engine: torch
+
+action: search             # search, plan, report
+strategy: guided           # guided, grid, tpe
+base_results_dir: results
+search_config_value: null  # the chosen search_config, for interpolations
+
+hardware:                  # hardware=NAME sets card; further keys replace those of the card's file
+  card: ${search_config.default_hardware}
+
+trials:
+  mode: auto               # auto, full, trace
+  stall_seconds: 300       # a trial that starts no micro-batch for this long is ended
+  retry_failed: false      # run again what ended in error, timeout or host_oom
+
+search_config:
+  default_hardware: auto
+  train_settings:
+    # The model. A size gives a shape, and each key of the shape that is set replaces its part.
+    model_size_in_b: null  # null recommends one, from the GPUs, days, tokens and TFLOP/s
+    num_layers: auto
+    hidden_size: auto
+    ffn_hidden_size: auto
+    num_heads: auto
+    num_kv_heads: auto
+    vocab_size: auto
+    seq_length: auto
+    hf_config: null
+    custom_config: null
+
+    # The training run.
+    global_batch_size: auto
+    precision: auto
+    num_tokens_in_b: 300
+    max_training_days: 10
+    tflops_per_gpu: 140
+
+    # The cluster.
+    num_nodes: 1
+    gpus_per_node: 8
+    gpu_memory_gb: auto
+    override_search_num_nodes: null
+
+    # What is searched: auto, a number or a list.
+    tensor_parallel_sizes: auto
+    pipeline_parallel_sizes: auto
+    virtual_pipeline_sizes: auto
+    context_parallel_sizes: auto
+    expert_parallel_sizes: auto
+    micro_batch_sizes: auto
+    act_ckpt_layers: auto
+    zero_stages: auto
+    min_model_parallel_size: auto
+    max_model_parallel_size: auto
+    memory_headroom: 0.05
+
+    # What the search may cost.
+    limit_search_runs: 100
+    max_gpu_hours: null
+    max_steps_per_run: 50
+    max_minutes_per_run: auto
+
+    output_top_n: 10
+    logs: null             # the output folder, if not base_results_dir/<model>/<size>

@@ -1,0 +1,2 @@
+name: torch
+profile: torch  # the file of conf/trainer/ that predicts it

@@ -1,0 +1,1 @@
+"""A file per value of `action`. Each wires the parts together."""

@@ -1,0 +1,46 @@
+"""action=plan: the cost model alone."""
+
+from collections import Counter
+
+from hpsearch.core.errors import NoWinnerError
+from hpsearch.core.request import Request
+from hpsearch.core.trial import Status
+from hpsearch.core.units import GIB, counted
+from hpsearch.plan.advice import why_nothing_fits
+from hpsearch.plan.planner import Plan
+from hpsearch.report.configs import write_base_config
+from hpsearch.report.folder import ResultsFolder
+from hpsearch.report.metrics import throughput
+from hpsearch.report.tables import write_candidates
+from hpsearch.report.terminal import LAYOUT_HEADERS, figure, layout_cells, say, show_files, show_job, show_table
+from hpsearch.search.identity import fingerprint, job_identity
+
+
+def run(request: Request) -> None:
+    plan, folder = Plan(request.job, request.trainer, request.space), ResultsFolder(request)
+    show_job(request)
+    with folder.locked():
+        write_plan(request, plan, folder)
+    if not plan.fitting:
+        raise NoWinnerError(f"{why_nothing_fits(plan)} Every layout's reason is in {folder.candidates}.")
+    rows = []
+    for rank, candidate in enumerate(plan.fitting[: request.search_limits.top_n], 1):
+        estimate = plan.estimate(candidate.layout)
+        days = throughput(request.job, estimate.step_time, request.training_tokens).days
+        numbers = (estimate.step_time, days, estimate.memory.total / GIB)
+        rows.append([str(rank), *layout_cells(candidate.layout), *map(figure, numbers)])
+    show_table(["Rank", *LAYOUT_HEADERS, "Est. s/step", "Days", "GiB"], rows)
+    say(f"Nothing was run: every figure is predicted, for {request.trainer.name}.")
+    show_files([folder.candidates, folder.base_config])
+
+
+def write_plan(request: Request, plan: Plan, folder: ResultsFolder) -> None:
+    if earlier := folder.claim([folder.base_config, folder.candidates], fingerprint(job_identity(request.job))):
+        say(f"Moved the plan of a different job to {earlier}.")
+    write_base_config(folder.base_config, request)
+    write_candidates(folder.candidates, plan.candidates)
+    tally = Counter(candidate.status for candidate in plan.candidates)
+    say(
+        f"Planned {counted(len(plan.candidates), 'layout')}: {tally[Status.OK]:,} predicted to fit, "
+        f"{tally[Status.OOM]:,} too large, {tally[Status.INVALID]:,} invalid."
+    )

@@ -1,0 +1,1 @@
+"""From the command line and conf/ to validated core types. Only this package sees Hydra."""

@@ -1,0 +1,69 @@
+"""Looks at the computer that runs hpsearch, without torch."""
+
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pynvml
+
+from hpsearch.core.hardware import Machine
+
+
+def detect_machine() -> Machine:
+    gpus = _visible_gpus()
+    return Machine(
+        gpu_names=tuple(name for name, _ in gpus),
+        gpu_memory_bytes=min((memory for _, memory in gpus), default=0),
+        cpu_name=_cpu_name(),
+        cores=_cores(),
+        host_memory_bytes=min(psutil.virtual_memory().total, *_cgroup_limit("memory.max")[:1], 2**63),
+    )
+
+
+def _visible_gpus() -> list[tuple[str, int]]:
+    try:
+        pynvml.nvmlInit()
+        handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+        gpus = {
+            pynvml.nvmlDeviceGetUUID(gpu): (pynvml.nvmlDeviceGetName(gpu), pynvml.nvmlDeviceGetMemoryInfo(gpu).total)
+            for gpu in handles
+        }
+    except pynvml.NVMLError:
+        return []
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return list(gpus.values())
+    chosen = []
+    for entry in map(str.strip, visible.split(",")):
+        matches = [
+            gpu for at, (uuid, gpu) in enumerate(gpus.items()) if entry and (entry == str(at) or uuid.startswith(entry))
+        ]
+        if len(matches) != 1:
+            break  # as CUDA does, at the first entry that names no GPU
+        chosen += matches
+    return chosen
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def _cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    match _cgroup_limit("cpu.max"):
+        case [quota, period]:
+            return max(1, min(cores, quota // period))
+    return cores
+
+
+def _cgroup_limit(name: str) -> list[int]:
+    """A container's share of the host; empty if it is not limited."""
+    try:
+        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
+    except (OSError, ValueError):
+        return []

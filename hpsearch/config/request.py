@@ -1,0 +1,92 @@
+"""From Settings and the machine to a Request."""
+
+from collections.abc import Collection
+
+from hpsearch.config.catalog import load_trainer
+from hpsearch.config.hardware import resolve_hardware
+from hpsearch.config.model import resolve_model
+from hpsearch.config.settings import Settings, TrainSettings
+from hpsearch.core.errors import InputError
+from hpsearch.core.hardware import Device, Machine
+from hpsearch.core.job import Job, ModelSpec
+from hpsearch.core.request import Request, SearchLimits, Space, TrialLimits
+from hpsearch.core.trainer import Trainer
+from hpsearch.core.units import Precision
+from hpsearch.models import architecture_of
+
+_TRAIN = "search_config.train_settings."
+_PREFERRED_PRECISIONS: tuple[Precision, ...] = ("bf16", "fp16", "fp32")
+
+
+def build_request(settings: Settings, typed_keys: Collection[str], machine: Machine) -> Request:
+    train, notes = settings.search_config.train_settings, list[str]()
+    family, _, size_name = settings.search_config_value.partition("/")
+    hardware = resolve_hardware(settings, machine, {key.removeprefix(_TRAIN) for key in typed_keys}, notes)
+    model = resolve_model(family, train, hardware.world_size, notes)
+    trainer = load_trainer(settings.engine.profile)
+    if train.override_search_num_nodes is not None:
+        notes.append("override_search_num_nodes has no effect: trials use num_nodes.")
+    job = Job(
+        model=model,
+        hardware=hardware,
+        global_batch_size=train.global_batch_size or _usual_batch(model, hardware.world_size),
+        precision=_precision(train.precision, hardware.device, trainer),
+    )
+    return Request(
+        size_name=size_name.replace("/", "_"),
+        folder=(train.logs or settings.base_results_dir / family / size_name).expanduser(),
+        job=job,
+        training_tokens=train.num_tokens_in_b * 1e9,
+        trainer=trainer,
+        space=_space(train),
+        machine=machine,
+        mode=settings.trials.mode,
+        strategy=settings.strategy,
+        retry_failed=settings.trials.retry_failed,
+        trial_limits=TrialLimits(
+            max_steps=train.max_steps_per_run,
+            max_minutes=train.max_minutes_per_run,
+            stall_seconds=settings.trials.stall_seconds,
+        ),
+        search_limits=SearchLimits(
+            top_n=train.output_top_n, max_trials=train.limit_search_runs, max_gpu_hours=train.max_gpu_hours
+        ),
+        notes=tuple(notes),
+    )
+
+
+def _usual_batch(model: ModelSpec, gpus: int) -> int:
+    """About half a million tokens for a small model and four million for a large one. A toy's follows the machine."""
+    parameters = architecture_of(model).num_parameters
+    if parameters < 1e7:
+        return 4 * gpus
+    return max(1, (2**19 if parameters < 1e9 else 2**22) // model.seq_length)
+
+
+def _precision(asked: Precision | None, device: Device, trainer: Trainer) -> Precision:
+    possible = [precision for precision in trainer.precisions if precision in device.peak_tflops]
+    precision = asked or next((option for option in _PREFERRED_PRECISIONS if option in possible), "bf16")
+    if precision not in possible:
+        raise InputError(
+            f"{_TRAIN}precision={precision} is not allowed: {trainer.name} on {device.name} has {', '.join(possible)}."
+        )
+    return precision
+
+
+def _space(train: TrainSettings) -> Space:
+    fewest, most = train.min_model_parallel_size, train.max_model_parallel_size
+    if fewest and most and fewest > most:
+        raise InputError(f"{_TRAIN}min_model_parallel_size={fewest} is not allowed: the maximum is {most}.")
+    return Space(
+        tp=train.tensor_parallel_sizes,
+        pp=train.pipeline_parallel_sizes,
+        vp=train.virtual_pipeline_sizes,
+        cp=train.context_parallel_sizes,
+        ep=train.expert_parallel_sizes,
+        mbs=train.micro_batch_sizes,
+        act_ckpt_layers=train.act_ckpt_layers,
+        zero_stage=train.zero_stages,
+        min_model_parallel_size=fewest,
+        max_model_parallel_size=most,
+        memory_headroom=train.memory_headroom,
+    )

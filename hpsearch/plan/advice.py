@@ -1,0 +1,55 @@
+"""When a plan has no layout that fits: the cause, and the nearest fix."""
+
+from collections import Counter
+from dataclasses import replace
+
+from hpsearch.core.request import Space
+from hpsearch.core.units import readable
+from hpsearch.plan.planner import Plan
+from hpsearch.plan.rules import batch_multiple, refusal
+
+_KEYS = "search_config.train_settings"
+_MOST_DOUBLINGS = 8
+
+
+def why_nothing_fits(plan: Plan) -> str:
+    too_large = [(row.estimate.memory.total, row) for row in plan.candidates if row.estimate]
+    if not too_large:
+        reasons = Counter(row.reason for row in plan.candidates)
+        cause = "; ".join(reason for reason, _ in reasons.most_common(3))
+        return f"No layout is valid: {cause}. {_nearest_batches(plan) or _wider_space(plan) or _other_cluster(plan)}"
+    peak, leanest = min(too_large, key=lambda pair: pair[0])
+    cause = f"No layout fits in memory. The leanest is {leanest.layout.name}: {leanest.reason}."
+    if peak <= plan.capacity:
+        return f"{cause} Lower {_KEYS}.memory_headroom to accept the {readable(plan.capacity - peak)} that it leaves."
+    return f"{cause} {_wider_space(plan) or _other_cluster(plan)}"
+
+
+def _nearest_batches(plan: Plan) -> str | None:
+    batch, working = plan.job.global_batch_size, set()
+    for row in plan.candidates:
+        multiple = batch_multiple(row.layout)
+        if multiple and not refusal(replace(plan.job, global_batch_size=multiple), plan.trainer, row.layout):
+            working |= {batch // multiple * multiple, (batch // multiple + 1) * multiple}
+    if not working or batch in working:
+        return None
+    below, above = max(size for size in working if size < batch), min(size for size in working if size > batch)
+    nearest = f"{below} or {above}" if below else f"{above}"
+    return f"The global batch is never rounded: the nearest {_KEYS}.global_batch_size that works is {nearest}."
+
+
+def _wider_space(plan: Plan) -> str | None:
+    everything = Space(memory_headroom=plan.space.memory_headroom)
+    if plan.space == everything or not (fitting := Plan(plan.job, plan.trainer, everything).fitting):
+        return None
+    return f"Set the sizes that you listed back to auto: {fitting[0].layout.name} is predicted to fit."
+
+
+def _other_cluster(plan: Plan) -> str:
+    hardware = plan.job.hardware
+    if hardware.device.kind == "cuda":
+        for doubling in range(1, _MOST_DOUBLINGS + 1):
+            larger = replace(hardware, num_nodes=hardware.num_nodes * 2**doubling)
+            if Plan(replace(plan.job, hardware=larger), plan.trainer, plan.space).fitting:
+                return f"With {_KEYS}.num_nodes={larger.num_nodes}, a layout is predicted to fit."
+    return "Choose a smaller model, a shorter seq_length or hardware with more memory."

@@ -1,0 +1,133 @@
+"""How long one rank takes over the operations of some blocks."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from hpsearch.core.job import Job
+from hpsearch.core.trainer import Trainer
+from hpsearch.core.units import ELEMENT_BYTES
+from hpsearch.models.operations import Exchange, FlashAttention, Matmul, Operation, Pointwise, Recomputed, Slice
+from hpsearch.plan.collectives import Fabric
+
+_TILE = 128  # a multiprocessor works on this many rows and columns of a product at a time
+_MISALIGNED_SPEED = 0.25  # tensor cores want rows that start on 16 bytes
+_FLASH_BACKWARD = 2.5  # it repeats one of its two products and adds four
+_FLASH_RAMP = 512  # keys per query at which flash attention runs at half its rate
+
+
+@dataclass
+class Pass:
+    """Seconds in one direction."""
+
+    matmul: float = 0.0
+    attention: float = 0.0
+    pointwise: float = 0.0
+    tp_traffic: float = 0.0
+    cp_traffic: float = 0.0
+    launching: float = 0.0  # on the host, which runs ahead of the device for as long as it can
+
+    @property
+    def compute(self) -> float:
+        return self.matmul + self.attention + self.pointwise
+
+    @property
+    def device(self) -> float:
+        return self.compute + self.tp_traffic + self.cp_traffic
+
+
+class Kernels:
+    def __init__(self, job: Job, trainer: Trainer) -> None:
+        self._job, self._trainer, self._device = job, trainer, job.hardware.device
+        self._fabric = Fabric(job.hardware, trainer)
+        self._latency = self._device.kernel_latency_us * 1e-6
+        self._bandwidth = self._device.memory_gb_per_s * 1e9 * self._device.memory_efficiency
+        self._wide_peak = self._device.peak_tflops["bf16" if job.precision == "fp8" else job.precision] * 1e12
+
+    def passes(self, operations: Iterable[Operation], part: Slice) -> tuple[Pass, Pass, Pass]:
+        """The forward pass, the backward pass, and what the backward pass recomputes."""
+        forward, backward, recomputed = Pass(), Pass(), Pass()
+        for operation in operations:
+            if isinstance(operation, Recomputed):
+                self._add(operation.operation, part, recomputed, Pass())
+            else:
+                self._add(operation, part, forward, backward)
+        for one in (forward, backward):
+            one.tp_traffic = exposed(one.tp_traffic, one.matmul, self._trainer.tp_overlap)
+            one.cp_traffic = exposed(one.cp_traffic, one.attention, self._trainer.cp_overlap)
+        return forward, backward, recomputed
+
+    def streaming(self, size: float) -> float:
+        """Seconds to move so many bytes to or from the device's memory."""
+        return size / self._bandwidth / self._trainer.pointwise_speed
+
+    def _add(self, operation: Operation, part: Slice, forward: Pass, backward: Pass) -> None:
+        kernels: tuple[int, int] = (0, 0)
+        match operation:
+            case Matmul(m, n, k):
+                there = self._matmul(operation, m, n, k)
+                back = self._matmul(operation, m, k, n) + self._matmul(operation, k, n, m)
+                if operation.role == "attention":
+                    forward.attention += there
+                    backward.attention += back
+                else:
+                    forward.matmul += there
+                    backward.matmul += back
+                kernels = (1, 2)
+                if self._is_fp8(operation):  # inputs are cast both ways round, and the output's gradient likewise
+                    self._add(Pointwise(m, passes=(4 * k, 4 * n)), part, forward, backward)
+            case FlashAttention():
+                seconds = self._flash(operation)
+                forward.attention += seconds
+                backward.attention += seconds * _FLASH_BACKWARD
+                kernels = (part.cp, 3 * part.cp)
+            case Pointwise(size, passes, kernels):
+                for one, times, count in zip((forward, backward), passes, kernels, strict=True):
+                    one.pointwise += self.streaming(size * times) + count * self._latency
+            case Exchange(axis, size):
+                ranks, stride = (part.tp, 1) if axis == "tp" else (part.cp, part.tp)
+                for one, kinds in ((forward, operation.forward), (backward, operation.backward)):
+                    seconds = sum(self._fabric.collective(kind, size, ranks, stride) for kind in kinds)
+                    one.tp_traffic += seconds * (axis == "tp")
+                    one.cp_traffic += seconds * (axis == "cp")
+                    one.launching += len(kinds) * self._trainer.host_us_per_collective * 1e-6
+        for one, count in zip((forward, backward), kernels, strict=True):
+            one.launching += count * self._trainer.host_us_per_kernel * 1e-6
+
+    def _is_fp8(self, product: Matmul) -> bool:
+        return self._job.precision == "fp8" and product.role == "layer"
+
+    def _matmul(self, product: Matmul, m: float, n: float, k: float) -> float:
+        device, width = self._device, ELEMENT_BYTES[self._job.precision]
+        peak = device.peak_tflops["fp8"] * 1e12 * device.fp8_efficiency if self._is_fp8(product) else self._wide_peak
+        rate = peak * device.matmul_efficiency * self._trainer.matmul_speed
+        if device.kind == "cuda" and width == 2 and (product.n % 8 or product.k % 8):
+            rate *= _MISALIGNED_SPEED
+        # A tile costs the same however little of it is used, and pays a fixed price to start and to store.
+        rows, columns = min(_TILE, _round_up(m, 32)), min(_TILE, _round_up(n, 32))
+        tiles = product.batch * math.ceil(m / rows) * math.ceil(n / columns)
+        flops = self._with_last_wave(tiles) * 2 * rows * columns * (k + device.matmul_ramp)
+        traffic = product.batch * (m * k + k * n + m * n) * width
+        return max(flops / rate, traffic / self._bandwidth) + self._latency
+
+    def _flash(self, attention: FlashAttention) -> float:
+        keys = attention.keys / 2 if attention.causal else attention.keys
+        tiles = attention.heads * math.ceil(attention.queries / _TILE)
+        # The softmax costs as much for a narrow head as for a wide one.
+        width = 0.75 * _round_up(attention.head_dim, 32) + 0.25 * _TILE
+        flops = self._with_last_wave(tiles) * 4 * min(_TILE, attention.queries) * (keys + _FLASH_RAMP) * width
+        rate = self._wide_peak * self._device.attention_efficiency * self._trainer.attention_speed
+        return flops / rate + self._latency
+
+    def _with_last_wave(self, tiles: float) -> float:
+        """Tiles run in waves, one on each multiprocessor, and the last wave is on average half empty."""
+        return tiles + (self._device.multiprocessors - 1) / 2
+
+
+def exposed(traffic: float, computation: float, overlap: float) -> float:
+    """The seconds of traffic that are left over once a trainer has hidden what it can behind computation."""
+    return traffic - overlap * min(traffic, computation)
+
+
+def _round_up(value: float, multiple: int) -> int:
+    return math.ceil(value / multiple) * multiple

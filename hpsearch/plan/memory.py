@@ -1,0 +1,185 @@
+"""What one pipeline stage holds at the fullest moment of a step.
+
+Memory falls and rises in straight lines while a backward pass walks down the layers, so the peak lies at one of a
+few moments: the loss, the head, the top layer, the bottom layer, the embedding, or the end of the step.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from hpsearch.core.estimate import Memory
+from hpsearch.core.job import Job
+from hpsearch.core.layout import Layout
+from hpsearch.core.trainer import Trainer
+from hpsearch.core.units import ELEMENT_BYTES, GIB
+from hpsearch.plan.pieces import Pieces
+from hpsearch.plan.stages import Stage, in_flight
+
+_ADAM_BYTES = 8
+
+# Bytes of weights, gradients, activations, logits and buffers. A plain tuple: a plan makes a million of them.
+_Moment = tuple[float, float, float, float, float]
+
+
+class _Backward(NamedTuple):
+    """The circumstances of one backward pass."""
+
+    activations: float  # of every micro-batch in flight when it starts
+    has_gradients: bool  # from an earlier micro-batch, or in buffers
+    reduces: bool = False  # copies each finished unit's gradients into a buffer, and sends that off
+    frees_weights: bool = False
+
+
+def gradient_bytes(job: Job, trainer: Trainer) -> int:
+    return 4 if job.precision in trainer.fp32_gradients else ELEMENT_BYTES[job.precision]
+
+
+def stage_parameters(job: Job, pieces: Pieces, stage: Stage) -> float:
+    """On one rank, before ZeRO shards them."""
+    shared = pieces.table if stage.first and stage.last and job.model.tied_embeddings else 0
+    ends = stage.first * pieces.embedding.parameters + stage.last * pieces.head.parameters
+    return stage.layers * pieces.layer.parameters + ends - shared
+
+
+def stage_memory(job: Job, trainer: Trainer, layout: Layout, pieces: Pieces, stage: Stage) -> Memory:
+    rank = _Rank(job, trainer, layout, pieces, stage)
+    weights, gradients, activations, logits, buffers = max(rank.moments(), key=sum)
+    lasting, passing = weights + gradients + rank.optimizer, activations + logits + buffers
+    slack = lasting * trainer.allocator_slack_of_state + passing * trainer.allocator_slack
+    if job.hardware.device.kind == "cpu":
+        slack = 0  # no caching allocator
+    context = job.hardware.device.context_gib * GIB
+    return Memory(weights, gradients, rank.optimizer, activations, logits, buffers, slack, context)
+
+
+class _Rank:
+    def __init__(self, job: Job, trainer: Trainer, layout: Layout, pieces: Pieces, stage: Stage) -> None:
+        self.trainer, self.layout, self.pieces, self.stage = trainer, layout, pieces, stage
+        self.tied = job.model.tied_embeddings
+        self.element, self.gradient = ELEMENT_BYTES[job.precision], gradient_bytes(job, trainer)
+        self.micro_batches = layout.micro_batches(job.global_batch_size)
+        self.parameters = stage_parameters(job, pieces, stage)
+        self.shards = layout.dp * layout.cp if layout.zero_stage else 1
+        has_master = self.element < 4 or trainer.always_copies_weights
+        # Under ZeRO 3 a shard of master weights is all that lasts, so even fp32 has one.
+        master = 4 if has_master or layout.zero_stage == 3 else 0
+        self.optimizer = self.parameters / self.shards * (master + _ADAM_BYTES)
+        self.spare = self.parameters * trainer.spare_bytes
+
+    def moments(self) -> Iterator[_Moment]:
+        for backward in self._backward_passes():
+            yield from self._moments_of(backward)
+        yield self._end_of_step()
+
+    def _backward_passes(self) -> list[_Backward]:
+        """Those that can be the fullest."""
+        layout, count = self.layout, self.micro_batches
+        activations = self._activations(count)
+        if self.trainer.gradient_buffers:
+            return [_Backward(activations, has_gradients=True, reduces=layout.zero_stage >= 2)]
+        if layout.pp > 1:  # it reduces after the last of them
+            if count > 2 * layout.pp:
+                return [_Backward(activations, has_gradients=True)]
+            later = [_Backward(self._activations(count - 1), has_gradients=True)] if count > 1 else []
+            return [_Backward(activations, has_gradients=False), *later]
+        last = _Backward(activations, has_gradients=count > 1, reduces=True, frees_weights=True)
+        if count == 1 or layout.zero_stage == 3:
+            return [last]
+        return [_Backward(activations, has_gradients=count > 2, reduces=layout.zero_stage == 2), last]
+
+    def _activations(self, micro_batches: int) -> float:
+        layout, stage = self.layout, self.stage
+        waiting = in_flight(stage.chunks, stage.number, layout.pp, min(micro_batches, 4 * layout.pp))
+        return sum(count * self._saved_by_chunk(size) for size, count in waiting)
+
+    def _saved_by_chunk(self, layers: int) -> float:
+        checkpointed = min(layers, self.layout.act_ckpt_layers)
+        # A pipeline keeps a chunk's output until its gradient arrives.
+        output = self.pieces.boundary if self.layout.pp > 1 else 0
+        return (
+            checkpointed * self.pieces.checkpointed_layer.saved
+            + (layers - checkpointed) * self.pieces.layer.saved
+            + output
+        )
+
+    def _moments_of(self, backward: _Backward) -> Iterator[_Moment]:
+        pieces, stage, layout = self.pieces, self.stage, self.layout
+        element, table, unit = self.element, pieces.table, pieces.layer.parameters
+        gathers = layout.zero_stage == 3
+        reduced = self.gradient / self.shards  # bytes per parameter once a unit is reduced
+        summed = reduced if layout.zero_stage >= 2 else self.gradient
+        before, after = summed * backward.has_gradients, reduced if backward.reduces else summed
+        sending = 4 * backward.reduces  # a unit's buffer lasts until the next unit is done
+
+        def state(done: float, gathered: float) -> tuple[float, float]:
+            """Weights and gradients, once the backward pass is done with so many parameters."""
+            held = gathered if gathers else self.parameters - done * backward.frees_weights
+            return held * element + self.spare, done * after + (self.parameters - done) * before
+
+        activations, done, lingering = backward.activations, 0.0, 0.0
+        # A table that both ends use is one unit, and is not done until the embedding is.
+        shared = table if self.tied and (stage.last or (stage.first and layout.vp == 1)) else 0
+        if stage.last:
+            head = pieces.head
+            yield *state(0, table + unit), activations, head.saved + pieces.loss_scratch, 0
+            gradient_of_logits = head.saved - pieces.logits * (self.trainer.loss_saved_bytes - element)
+            yield *state(0, table + unit), activations, gradient_of_logits, table * element + pieces.gathered
+            if self.tied:
+                lingering = table * element
+            else:
+                done, lingering = table, table * sending
+                yield *state(done, unit), activations, 0, lingering + table * self._while_reducing(backward, after)
+
+        layers = stage.chunks[-1]
+        if layers:
+            top = pieces.checkpointed_layer if layout.act_ckpt_layers >= layers else pieces.layer
+            bottom = pieces.checkpointed_layer if layout.act_ckpt_layers else pieces.layer
+            yield *state(done, shared + 2 * unit), activations, 0, lingering + top.scratch
+            lingering = lingering if self.tied else 0
+            finishing = lingering + unit * (sending + self._while_reducing(backward, after)) + pieces.boundary
+            yield *state(done + unit, shared + unit), activations - top.saved, 0, finishing
+            if layers > 1:
+                second = pieces.checkpointed_layer if layout.act_ckpt_layers >= layers - 1 else pieces.layer
+                below = lingering + unit * sending + second.scratch
+                yield *state(done + unit, shared + 2 * unit), activations - top.saved, 0, below
+            activations -= self._saved_by_chunk(layers) - (pieces.boundary if layout.pp > 1 else 0)
+            done += layers * unit
+            last_layer = lingering + unit * sending * (layers > 1) + bottom.scratch
+            yield (
+                *state(done - unit, shared + unit + table * (not self.tied)),
+                activations + bottom.saved,
+                0,
+                last_layer,
+            )
+            yield *state(done, shared), activations, 0, finishing
+
+        if stage.first:
+            # Unsharded, the two gradients of a tied table are added into a third.
+            looking_up = pieces.embedding.scratch + lingering * (1 if layout.tp > 1 else 2) + unit * sending
+            yield *state(done, table), activations, 0, looking_up
+            done += pieces.embedding.parameters
+            yield *state(done, 0), activations, 0, table * (sending + self._while_reducing(backward, after))
+
+    def _while_reducing(self, backward: _Backward, after: float) -> float:
+        """Bytes per parameter that a unit briefly has beside its buffer and its finished gradients."""
+        if self.trainer.gradient_buffers:
+            return 0
+        if not backward.has_gradients:
+            return max(self.element - after, 0) if backward.reduces else self.element * (self.element < 4)
+        if self.layout.zero_stage >= 2:
+            return max(self.element, after)
+        return self.gradient - after if backward.reduces else self.element
+
+    def _end_of_step(self) -> _Moment:
+        layout, pieces, trainer = self.layout, self.pieces, self.trainer
+        weights = self.parameters * self.element * (layout.zero_stage < 3) + self.spare
+        gradients = self.parameters * self.gradient / (self.shards if layout.zero_stage >= 2 else 1)
+        updating = self.parameters / self.shards * (trainer.optimizer_scratch_bytes + (4 if self.gradient < 4 else 0))
+        if trainer.gradient_buffers:
+            return weights, gradients, 0, 0, updating
+        if layout.pp == 1:
+            return self.spare, self.parameters * self.gradient / self.shards, 0, 0, updating
+        # A pipeline's units are reduced one by one: each frees its weights, and copies its gradients into a buffer.
+        copy, table = 4 - self.element, pieces.table * (self.stage.first or self.stage.last)
+        shard = 4 / self.shards if self.shards > 1 and not self.tied else 0
+        return weights, gradients, 0, 0, max(updating, pieces.layer.parameters * copy, table * (copy + shard))

@@ -1,0 +1,103 @@
+"""A job's layouts with their estimates, and the fewest checkpointed layers with which each fits."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+from hpsearch.core.estimate import Estimate
+from hpsearch.core.job import Job
+from hpsearch.core.layout import Layout
+from hpsearch.core.request import Space
+from hpsearch.core.result import Candidate
+from hpsearch.core.trainer import Trainer
+from hpsearch.core.trial import Status
+from hpsearch.core.units import readable
+from hpsearch.plan.cost import CostModel
+from hpsearch.plan.rules import checkpoint_refusal
+from hpsearch.plan.space import layouts
+
+
+class Plan:
+    def __init__(self, job: Job, trainer: Trainer, space: Space) -> None:
+        self.job, self.trainer, self.space = job, trainer, space
+        self.cost = CostModel(job, trainer)
+        self.capacity = job.hardware.device.memory_bytes
+        self.memory_limit = self.capacity * (1 - space.memory_headroom)
+        self._refusals = dict(layouts(job, trainer, space))
+        self._estimates: dict[Layout, Estimate] = {}
+
+    @cached_property
+    def bases(self) -> list[Layout]:
+        """The valid layouts, before a number of checkpointed layers is chosen."""
+        return [layout for layout, reason in self._refusals.items() if not reason and self.counts(layout)]
+
+    def counts(self, base: Layout) -> Sequence[int]:
+        """The numbers of checkpointed layers that are open to a layout, fewest first."""
+        most = max(base.stage_layers)
+        listed = self.space.act_ckpt_layers
+        return range(most + 1) if listed is None else sorted(count for count in listed if count <= most)
+
+    def offers(self, layout: Layout) -> bool:
+        return self._refusals.get(base_of(layout), "unlisted") is None and layout.act_ckpt_layers in self.counts(layout)
+
+    def estimate(self, layout: Layout) -> Estimate:
+        if layout not in self._estimates:
+            self._estimates[layout] = self.cost.estimate(layout)
+        return self._estimates[layout]
+
+    def fewest_that_fit(self, base: Layout, fits: Callable[[Layout], bool]) -> Layout | None:
+        counts = self.counts(base)
+        if fits(lightest := with_checkpoints(base, counts[0])):
+            return lightest
+        if not fits(with_checkpoints(base, counts[-1])):
+            return None
+        index = bisect_left(counts, True, 1, len(counts) - 1, key=lambda count: fits(with_checkpoints(base, count)))
+        return with_checkpoints(base, counts[index])
+
+    def memory_verdict(self, peak: float, verb: str = "needs") -> tuple[Status, str]:
+        if peak > self.capacity:
+            return Status.OOM, f"{verb} {readable(peak)} of {readable(self.capacity)}"
+        if peak > self.memory_limit:
+            wanted = f"memory_headroom asks for {self.space.memory_headroom * 100:g}% free"
+            return Status.NO_HEADROOM, f"{verb} {readable(peak)} of {readable(self.capacity)}, and {wanted}"
+        return Status.OK, ""
+
+    @cached_property
+    def candidates(self) -> list[Candidate]:
+        """Those that fit, fastest first; then those that do not; then the invalid ones."""
+        order = [Status.OK, Status.OOM, Status.INVALID]
+        rows = [row for base, reason in self._refusals.items() for row in self._candidates_of(base, reason)]
+        return sorted(rows, key=lambda row: (order.index(row.status), row.estimate.step_time if row.estimate else 0))
+
+    @property
+    def fitting(self) -> list[Candidate]:
+        return [candidate for candidate in self.candidates if candidate.status is Status.OK]
+
+    def _candidates_of(self, base: Layout, reason: str | None) -> Iterator[Candidate]:
+        if self.space.act_ckpt_layers is not None:
+            for count in self.space.act_ckpt_layers:
+                layout = with_checkpoints(base, count)
+                refused = reason or checkpoint_refusal(layout)
+                yield Candidate(layout, Status.INVALID, refused) if refused else self._judge(layout)
+        elif reason:
+            yield Candidate(base, Status.INVALID, reason)
+        else:
+            leanest = self.fewest_that_fit(base, lambda layout: self.cost.fullest(layout)[1].total <= self.memory_limit)
+            yield self._judge(leanest or with_checkpoints(base, max(base.stage_layers)))
+
+    def _judge(self, layout: Layout) -> Candidate:
+        estimate = self.estimate(layout)
+        status, reason = self.memory_verdict(estimate.memory.total)
+        if status is Status.OK:
+            return Candidate(layout, status, estimate=estimate)
+        where = f"stage {estimate.fullest_stage} " if layout.pp > 1 else ""
+        return Candidate(layout, Status.OOM, where + reason, estimate)
+
+
+def with_checkpoints(layout: Layout, count: int) -> Layout:
+    return layout if layout.act_ckpt_layers == count else replace(layout, act_ckpt_layers=count)
+
+
+def base_of(layout: Layout) -> Layout:
+    return with_checkpoints(layout, 0)

@@ -1,0 +1,92 @@
+"""The rules that a layout must obey. Each returns why it refuses a layout, or None."""
+
+import math
+
+from hpsearch.core.job import Job
+from hpsearch.core.layout import Layout
+from hpsearch.core.trainer import Trainer
+
+# The embedding and the head can each fill a chunk that has no layer.
+CHUNKS_WITHOUT_LAYERS = 2
+
+
+def refusal(job: Job, trainer: Trainer, layout: Layout) -> str | None:
+    return (
+        grid_refusal(job, trainer, layout)
+        or _chunk_refusal(job, layout)
+        or batch_refusal(job, layout)
+        or _zero_refusal(trainer, layout)
+        or checkpoint_refusal(layout)
+    )
+
+
+def grid_refusal(job: Job, trainer: Trainer, layout: Layout) -> str | None:
+    """Whether the GPUs can be arranged so, whatever runs on them."""
+    model, gpus, tp, cp = job.model, job.hardware.world_size, layout.tp, layout.cp
+    replica = tp * layout.pp * cp
+    if gpus % replica:
+        product = "TP x PP x CP" if cp > 1 else "TP x PP"
+        return f"{product} = {replica} does not divide the {gpus} GPUs, so DP would be fractional"
+    if layout.world_size != gpus:
+        return f"TP x PP x CP x DP = {layout.world_size}, but there are {gpus} GPUs"
+    if model.num_heads % tp:
+        return f"TP {tp} does not divide the {model.num_heads} attention heads"
+    if model.num_kv_heads % tp and tp % model.num_kv_heads:
+        return f"neither of TP {tp} and the {model.num_kv_heads} KV heads divides the other"
+    if model.num_kv_heads % tp and not trainer.copies_kv_heads:
+        return f"TP {tp} exceeds the {model.num_kv_heads} KV heads, and {trainer.name} cannot copy them"
+    if model.ffn_hidden_size % tp:
+        return f"TP {tp} does not divide the FFN size {model.ffn_hidden_size}"
+    if (tp - 1) * math.ceil(min(model.vocab_size, model.seq_length) / tp) >= min(model.vocab_size, model.seq_length):
+        return f"TP {tp} leaves a rank without a share of the vocabulary or the sequence"
+    if layout.ep > 1:
+        return f"EP {layout.ep} needs experts, and this model has none"
+    if cp > 1 and not trainer.context_parallel:
+        return f"{trainer.name} has no context parallelism"
+    if cp > 1 and model.seq_length % (2 * cp):
+        return f"2 x CP = {2 * cp} does not divide the sequence length {model.seq_length}"
+    if layout.sequence_parallel and model.seq_length % (tp * cp):
+        return f"sequence parallelism needs TP x CP = {tp * cp} to divide the sequence length {model.seq_length}"
+    if layout.pp > model.num_layers + CHUNKS_WITHOUT_LAYERS:
+        return f"PP {layout.pp} leaves a stage empty, with only {model.num_layers} layers"
+    return None
+
+
+def batch_multiple(layout: Layout) -> int:
+    """What the global batch must be a multiple of. Interleaving feeds micro-batches in groups of PP."""
+    return layout.dp * layout.mbs * (layout.pp if layout.vp > 1 else 1)
+
+
+def batch_refusal(job: Job, layout: Layout) -> str | None:
+    batch = job.global_batch_size
+    if batch % (layout.dp * layout.mbs):
+        return f"DP {layout.dp} x MBS {layout.mbs} does not divide the global batch of {batch}"
+    if batch % batch_multiple(layout):
+        return f"interleaving needs PP {layout.pp} to divide the {layout.micro_batches(batch)} micro-batches"
+    return None
+
+
+def checkpoint_refusal(layout: Layout) -> str | None:
+    if layout.act_ckpt_layers > max(layout.stage_layers):
+        piece = "chunk" if layout.vp > 1 else "stage"
+        return f"{layout.act_ckpt_layers} checkpointed layers, but no {piece} has more than {max(layout.stage_layers)}"
+    return None
+
+
+def _chunk_refusal(job: Job, layout: Layout) -> str | None:
+    chunks, layers = layout.pp * layout.vp, job.model.num_layers
+    if layout.vp > 1 and layout.pp == 1:
+        return f"interleaving (VP {layout.vp}) needs a pipeline, and PP is 1"
+    if chunks > layers + CHUNKS_WITHOUT_LAYERS:
+        return f"PP x VP = {chunks} leaves a chunk empty, with only {layers} layers"
+    if len(layout.stage_layers) != chunks or sum(layout.stage_layers) != layers:
+        return f"the stages do not hold exactly the {layers} layers in {chunks} chunks"
+    return None
+
+
+def _zero_refusal(trainer: Trainer, layout: Layout) -> str | None:
+    if layout.zero_stage not in trainer.zero_stages:
+        return f"{trainer.name} has no ZeRO stage {layout.zero_stage}"
+    if layout.pp > 1 and layout.zero_stage not in trainer.pipeline_zero_stages:
+        return f"{trainer.name} cannot combine ZeRO stage {layout.zero_stage} with a pipeline"
+    return None

@@ -1,0 +1,95 @@
+"""Lists layouts from divisibility rules."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import product
+
+from hpsearch.core.job import Job
+from hpsearch.core.layout import Layout
+from hpsearch.core.request import Space
+from hpsearch.core.trainer import Trainer
+from hpsearch.plan.rules import CHUNKS_WITHOUT_LAYERS, grid_refusal, refusal
+from hpsearch.plan.stages import split_layers
+
+
+def layouts(job: Job, trainer: Trainer, space: Space) -> Iterator[tuple[Layout, str | None]]:
+    """Every layout without checkpointing, and why it is refused if it is.
+
+    Values that the user listed always appear. Knobs on `auto` are not spelled out below a grid that is refused anyway.
+    """
+    for grid in _grids(job, trainer, space):
+        reason = grid_refusal(job, trainer, grid) or _size_refusal(space, grid)
+        per_replica, left_over = divmod(job.global_batch_size, grid.dp or 1)
+        spell_out = not reason and not left_over
+        for vp in space.vp or (_interleavings(job.model.num_layers, grid.pp) if spell_out else [1]):
+            chunks = grid.pp * vp
+            fits = chunks <= job.model.num_layers + CHUNKS_WITHOUT_LAYERS
+            stage_layers = split_layers(job.model.num_layers, chunks) if fits else ()
+            group = grid.pp if vp > 1 else 1
+            sizes = divisors(per_replica // group) if spell_out and per_replica % group == 0 else [1]
+            for mbs in space.mbs or sizes:
+                for zero in _zero_stages(trainer, space, grid, per_replica // mbs if spell_out else 0):
+                    layout = replace(grid, vp=vp, mbs=mbs, zero_stage=zero, stage_layers=stage_layers)
+                    yield layout, reason or refusal(job, trainer, layout)
+
+
+@lru_cache(maxsize=1024)
+def divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def _grids(job: Job, trainer: Trainer, space: Space) -> Iterator[Layout]:
+    gpus, model = job.hardware.world_size, job.model
+    for tp, ep in product(space.tp or divisors(gpus), space.ep or [1]):
+        rest = gpus // tp if gpus % tp == 0 and model.num_heads % tp == 0 else 1
+        for cp in space.cp or (_context_sizes(model.seq_length, rest) if trainer.context_parallel else [1]):
+            for pp in space.pp or (divisors(rest // cp) if rest % cp == 0 else [1]):
+                dp, left_over = divmod(gpus, tp * cp * pp)
+                sequence_parallel = tp > 1 and model.seq_length % (tp * cp) == 0
+                yield Layout(
+                    tp=tp,
+                    pp=pp,
+                    dp=0 if left_over else dp,
+                    cp=cp,
+                    ep=ep,
+                    sequence_parallel=sequence_parallel,
+                    stage_layers=(),
+                )
+
+
+def _context_sizes(seq_length: int, gpus: int) -> list[int]:
+    """Context parallelism is for long sequences: it is not offered where a rank would get under 4,096 tokens."""
+    return [cp for cp in divisors(gpus) if cp == 1 or seq_length // cp >= 4096]
+
+
+def _interleavings(layers: int, pp: int) -> list[int]:
+    """Each VP that shortens the longest chunk. One that does not sends more messages for the same bubble."""
+    if pp == 1:
+        return [1]
+    fewest_for_length: dict[int, int] = {}
+    for vp in range(1, max(layers // pp, 1) + 1):
+        fewest_for_length.setdefault(math.ceil(layers / (pp * vp)), vp)
+    return list(fewest_for_length.values())
+
+
+def _zero_stages(trainer: Trainer, space: Space, grid: Layout, micro_batches: int) -> Sequence[int]:
+    if space.zero_stage:
+        return space.zero_stage
+    stages = [stage for stage in trainer.zero_stages if grid.pp == 1 or stage in trainer.pipeline_zero_stages]
+    if not micro_batches or grid.dp * grid.cp == 1:
+        return stages[:1] or trainer.zero_stages[:1]  # with one replica there is nothing to shard over
+    if micro_batches == 1 and 1 in stages:
+        return [stage for stage in stages if stage != 2]  # 2 differs from 1 only between micro-batches
+    return stages
+
+
+def _size_refusal(space: Space, grid: Layout) -> str | None:
+    size = grid.tp * grid.pp
+    if space.min_model_parallel_size and size < space.min_model_parallel_size:
+        return f"TP x PP = {size} is below min_model_parallel_size {space.min_model_parallel_size}"
+    if space.max_model_parallel_size and size > space.max_model_parallel_size:
+        return f"TP x PP = {size} is above max_model_parallel_size {space.max_model_parallel_size}"
+    return None

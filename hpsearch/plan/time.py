@@ -1,0 +1,108 @@
+"""How long an optimizer step takes: the micro-batches, the pipeline around them, and what ends the step."""
+
+from hpsearch.core.estimate import Time
+from hpsearch.core.job import Job
+from hpsearch.core.layout import Layout
+from hpsearch.core.trainer import Trainer
+from hpsearch.core.units import ELEMENT_BYTES
+from hpsearch.plan.collectives import Fabric
+from hpsearch.plan.kernels import Kernels, exposed
+from hpsearch.plan.memory import gradient_bytes, stage_parameters
+from hpsearch.plan.pieces import Piece, Pieces
+from hpsearch.plan.stages import Stage, distinct_stages
+
+_BACKWARD_SHARE = 2 / 3  # of a micro-batch's time
+
+
+class StepClock:
+    def __init__(self, job: Job, trainer: Trainer, kernels: Kernels) -> None:
+        self._job, self._trainer, self._kernels = job, trainer, kernels
+        self._fabric = Fabric(job.hardware, trainer)
+
+    def step(self, layout: Layout, pieces: Pieces) -> Time:
+        stages = distinct_stages(layout)
+        slowest = max(stages, key=lambda stage: self._busy(layout, pieces, stage))
+        return self.stage(layout, pieces, slowest)
+
+    def stage(self, layout: Layout, pieces: Pieces, stage: Stage) -> Time:
+        """The whole step as one stage spends it. Its bubble is all the time in which it waits for other stages."""
+        micro_batches, stages = layout.micro_batches(self._job.global_batch_size), distinct_stages(layout)
+        sending = self._sending(layout, pieces)
+        slowest = max(self._busy(layout, pieces, other) for other in stages)
+        # Beside the slowest stage's own work, one chunk of every other stage must run to fill and drain the pipeline.
+        others = self._busy_in_all(layout, pieces) - slowest + (layout.pp - 1) * sending
+        waiting = others / layout.vp + micro_batches * (slowest - self._busy(layout, pieces, stage))
+
+        largest = max(stages, key=lambda other: stage_parameters(self._job, pieces, other))
+        parameters = stage_parameters(self._job, pieces, largest)
+        updated = parameters / (layout.dp * layout.cp if layout.zero_stage else 1)
+        optimizer = self._kernels.streaming(updated * self._trainer.optimizer_traffic_bytes)
+        optimizer += largest.layers * self._trainer.host_us_per_step * 1e-6
+
+        work = [0.0] * len(Time._fields)
+        for count, piece in _contents(layout, pieces, stage):
+            if count:
+                work = [total + micro_batches * count * part for total, part in zip(work, piece.time, strict=True)]
+        return Time(*work)._replace(
+            pp_traffic=micro_batches * sending + self._tying(layout, pieces),
+            dp_traffic=self._data_parallel(layout, parameters, largest.layers + 1, slowest, micro_batches),
+            bubble=waiting,
+            optimizer=optimizer,
+        )
+
+    def _busy(self, layout: Layout, pieces: Pieces, stage: Stage) -> float:
+        """Seconds for one micro-batch, forward and backward."""
+        return sum(count * piece.seconds for count, piece in _contents(layout, pieces, stage))
+
+    def _busy_in_all(self, layout: Layout, pieces: Pieces) -> float:
+        checkpointed = sum(min(size, layout.act_ckpt_layers) for size in layout.stage_layers)
+        kept = sum(layout.stage_layers) - checkpointed
+        ends = pieces.embedding.seconds + pieces.head.seconds
+        return ends + checkpointed * pieces.checkpointed_layer.seconds + kept * pieces.layer.seconds
+
+    def _sending(self, layout: Layout, pieces: Pieces) -> float:
+        """Seconds that a stage loses to handing one micro-batch on, and its gradient back, for all its chunks."""
+        if layout.pp == 1:
+            return 0.0
+        transfer = self._fabric.send(pieces.boundary, layout.pp, layout.world_size // layout.pp)
+        hiding = pieces.layer.seconds * self._job.model.num_layers / len(layout.stage_layers) / 2
+        trainer = self._trainer
+        return 2 * layout.vp * (exposed(transfer, hiding, trainer.pp_overlap) + trainer.host_us_per_send * 1e-6)
+
+    def _tying(self, layout: Layout, pieces: Pieces) -> float:
+        if layout.pp == 1 or not self._job.model.tied_embeddings:
+            return 0.0
+        size = pieces.table * gradient_bytes(self._job, self._trainer)
+        return self._fabric.send(size, layout.pp, layout.world_size // layout.pp)
+
+    def _data_parallel(self, layout: Layout, parameters: float, units: int, busy: float, micro_batches: int) -> float:
+        """Gradients leave during a backward pass, and sharded weights arrive during a forward pass."""
+        replicas, overlap = layout.dp * layout.cp, self._trainer.dp_overlap
+        if replicas == 1:
+            return 0.0
+        element = ELEMENT_BYTES[self._job.precision]
+        gradients = parameters * (4 if self._trainer.reduces_in_fp32 else element)
+        # An interleaved chunk is done with its last pp micro-batches while the chunks before it still work.
+        window = busy * (1 if layout.vp == 1 else layout.pp * (layout.vp - 1) / layout.vp)
+        # The last unit's gradients come when nothing is left to hide them, as the first unit's weights do.
+        overlap *= 1 - 1 / (units + 1)
+        forward, backward = window * (1 - _BACKWARD_SHARE), window * _BACKWARD_SHARE
+        if layout.zero_stage == 0:
+            reduce = self._fabric.collective("all_reduce", gradients, replicas, layout.tp, units)
+            return exposed(reduce, backward, overlap)
+        reduce = self._fabric.collective("reduce_scatter", gradients, replicas, layout.tp, units)
+        gather = self._fabric.collective("all_gather", parameters * element, replicas, layout.tp, units)
+        if layout.zero_stage == 3:
+            return micro_batches * (exposed(gather, forward, overlap) + exposed(gather + reduce, backward, overlap))
+        reductions = micro_batches if layout.zero_stage == 2 else 1
+        return exposed(gather, forward, overlap) + reductions * exposed(reduce, backward, overlap)
+
+
+def _contents(layout: Layout, pieces: Pieces, stage: Stage) -> tuple[tuple[int, Piece], ...]:
+    checkpointed = stage.checkpointed(layout.act_ckpt_layers)
+    return (
+        (stage.first, pieces.embedding),
+        (checkpointed, pieces.checkpointed_layer),
+        (stage.layers - checkpointed, pieces.layer),
+        (stage.last, pieces.head),
+    )

@@ -1,0 +1,1 @@
+"""What the user sees: the results folder, its files and the terminal."""

@@ -1,0 +1,72 @@
+"""The results folder: where each file goes, and how one search's outputs make way for another's."""
+
+import fcntl
+import itertools
+import json
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from hpsearch.core.errors import InputError
+from hpsearch.core.files import write_atomically
+from hpsearch.core.request import Request
+
+
+class ResultsFolder:
+    def __init__(self, request: Request) -> None:
+        self.root = root = request.folder
+        nodes = f"{request.job.hardware.num_nodes}nodes"
+        self.base_config = root / "base_cfg.yaml"
+        self.candidates = root / "candidates.csv"
+        self.logs = root / "training_logs"
+        self.summary = root / "final_result" / f"final_summary_{nodes}.csv"
+        self.failures = root / "final_result" / f"failed_jobs_{nodes}.csv"
+        self.optimal_config = root / "final_result" / f"optimal_config_{request.size_name}_{nodes}.yaml"
+        self._owners_file = root / ".owners.json"  # the fingerprint that wrote each output
+        self._earlier: Path | None = None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The kernel drops this lock when its holder dies, so it cannot go stale."""
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            lock = (self.root / ".lock").open("a")
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.root} (base_results_dir): {error.strerror}.") from None
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Another hpsearch is using {self.root}. Wait, or set base_results_dir.") from None
+            except OSError:
+                pass  # some cluster file systems have no locks, which is no reason not to search
+            yield
+
+    def claim(self, paths: Iterable[Path], fingerprint: str) -> Path | None:
+        """Makes these outputs this fingerprint's. Returns where another's were moved, if any were."""
+        owners = self._owners()
+        names = {path: str(path.relative_to(self.root)) for path in paths}
+        moved = self.set_aside(path for path, name in names.items() if owners.get(name) != fingerprint)
+        write_atomically(self._owners_file, json.dumps(owners | dict.fromkeys(names.values(), fingerprint), indent=1))
+        return moved
+
+    def set_aside(self, paths: Iterable[Path]) -> Path | None:
+        present = [path for path in paths if path.exists()]
+        if not present:
+            return None
+        if self._earlier is None:
+            stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+            options = (self.root / "earlier" / (f"{stamp}_{n}" if n > 1 else stamp) for n in itertools.count(1))
+            self._earlier = next(option for option in options if not option.exists())
+        for path in present:
+            target = self._earlier / path.relative_to(self.root)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+        return self._earlier
+
+    def _owners(self) -> dict[str, str]:
+        try:
+            return dict(json.loads(self._owners_file.read_text()))
+        except (FileNotFoundError, ValueError, TypeError):
+            return {}  # outputs of unknown origin are set aside, never overwritten

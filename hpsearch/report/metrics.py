@@ -1,0 +1,31 @@
+"""What a step time means in throughput, utilisation and days."""
+
+from dataclasses import dataclass
+
+from hpsearch.core.job import Job
+from hpsearch.models import architecture_of
+
+
+@dataclass(frozen=True)
+class Throughput:
+    samples_per_second: float
+    tokens_per_second: float
+    tflops: float
+    tflops_per_gpu: float
+    mfu: float | None  # None where the device's peak is not known
+    days: float
+
+
+def throughput(job: Job, step_time: float, training_tokens: float) -> Throughput:
+    """It never sees a layout: recomputation is not the model's work, so it cannot raise these figures."""
+    samples, device = job.global_batch_size / step_time, job.hardware.device
+    tflops = architecture_of(job.model).flops_per_sequence * samples / 1e12
+    per_gpu = tflops / job.hardware.world_size
+    return Throughput(
+        samples_per_second=samples,
+        tokens_per_second=samples * job.model.seq_length,
+        tflops=tflops,
+        tflops_per_gpu=per_gpu,
+        mfu=per_gpu / device.peak_tflops[job.precision] if device.peak_is_known else None,
+        days=training_tokens / (samples * job.model.seq_length) / 86400,
+    )

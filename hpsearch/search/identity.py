@@ -1,0 +1,30 @@
+"""What makes two runs the same search, so that one may reuse the other's trials."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from typing import Any
+
+from hpsearch.core.job import Job
+from hpsearch.core.trial import Source
+
+
+def job_identity(job: Job) -> dict[str, Any]:
+    """What a trial's outcome depends on. The constants that only predictions use are left out."""
+    device = job.hardware.device
+    return {
+        "model": asdict(job.model),
+        "global_batch_size": job.global_batch_size,
+        "precision": job.precision,
+        "device": [device.kind, device.name, device.memory_gb],
+        "num_nodes": job.hardware.num_nodes,
+        "gpus_per_node": job.hardware.gpus_per_node,
+    }
+
+
+def search_identity(job: Job, source: Source, engine: str, versions: dict[str, str]) -> dict[str, Any]:
+    return job_identity(job) | {"source": source, "engine": engine, "versions": versions}
+
+
+def fingerprint(identity: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,37 @@
+"""What the trials so far say about which layouts fit."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+
+from hpsearch.core.layout import Layout
+from hpsearch.core.result import Result
+from hpsearch.core.trial import Status
+from hpsearch.plan.planner import Plan, base_of
+
+TOO_LARGE = (Status.OOM, Status.NO_HEADROOM)
+
+
+class MemoryBelief:
+    """The cost model's memory, scaled by what was seen: of the same layout if it was tried, else of all."""
+
+    def __init__(self, plan: Plan, results: Sequence[Result]) -> None:
+        self._plan = plan
+        self._tried: dict[Layout, list[Result]] = defaultdict(list)
+        for result in results:
+            self._tried[base_of(result.layout)].append(result)
+        self._ratio = _ratio(results) or 1.0
+
+    def fits(self, layout: Layout) -> bool:
+        siblings = self._tried.get(base_of(layout), [])
+        for sibling in siblings:
+            if sibling.status in TOO_LARGE and sibling.layout.act_ckpt_layers >= layout.act_ckpt_layers:
+                return False
+            if sibling.status is Status.OK and sibling.layout.act_ckpt_layers <= layout.act_ckpt_layers:
+                return True
+        return self._plan.estimate(layout).memory.total * (_ratio(siblings) or self._ratio) <= self._plan.memory_limit
+
+
+def _ratio(results: Sequence[Result]) -> float | None:
+    ratios = [result.peak_bytes / result.estimate.memory.total for result in results if result.peak_bytes]
+    return statistics.median(ratios) if ratios else None

@@ -1,0 +1,76 @@
+"""Finished trials, kept in an Optuna journal with one study for each fingerprint."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.distributions import IntDistribution
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import TrialState
+from pydantic import TypeAdapter
+
+from hpsearch.core.errors import InputError
+from hpsearch.core.trial import Status, Trial
+from hpsearch.search.identity import fingerprint
+
+FORMAT_VERSION = 1
+STORE_FILE = "trials.journal"
+KNOBS = ("tp", "pp", "vp", "cp", "mbs", "act_ckpt_layers", "zero_stage")
+_ANY_SIZE = IntDistribution(0, 2**31)
+_TRIAL = TypeAdapter(Trial)
+
+
+class Store:
+    """Whoever opens it must hold the lock of its folder."""
+
+    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        self._path = folder / STORE_FILE
+        try:
+            _drop_torn_record(self._path)
+            storage = JournalStorage(JournalFileBackend(str(self._path), lock_obj=_FolderIsLocked()))
+        except (ValueError, KeyError, TypeError, AssertionError) as error:
+            raise InputError(f"{self._path} is damaged ({error}). Move it away to search afresh.") from None
+        studies = {study.study_name: study for study in storage.get_all_studies()}
+        for study in studies.values():
+            if (version := study.user_attrs.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
+                raise InputError(f"{self._path} has format {version}, which needs a newer hpsearch than this one.")
+        name = fingerprint(identity)
+        self._study = (optuna.load_study if name in studies else optuna.create_study)(storage=storage, study_name=name)
+        for key, value in {"format_version": FORMAT_VERSION, "identity": identity}.items():
+            if key not in self._study.user_attrs:
+                self._study.set_user_attr(key, value)
+
+    def trials(self) -> list[Trial]:
+        return [_TRIAL.validate_python(stored.user_attrs["trial"]) for stored in self._study.get_trials(deepcopy=False)]
+
+    def add(self, trial: Trial) -> None:
+        """One record holds the whole trial, so a kill leaves all of it or none."""
+        timed = trial.outcome.status is Status.OK and trial.outcome.step_time is not None
+        self._study.add_trial(
+            optuna.trial.create_trial(
+                state=TrialState.COMPLETE if timed else TrialState.FAIL,
+                value=trial.outcome.step_time if timed else None,
+                params={knob: getattr(trial.layout, knob) for knob in KNOBS},
+                distributions=dict.fromkeys(KNOBS, _ANY_SIZE),
+                user_attrs={"trial": _TRIAL.dump_python(trial, mode="json")},
+            )
+        )
+
+
+class _FolderIsLocked(optuna.storages.journal._file.BaseJournalFileLock):
+    """Optuna's own lock file would outlive a killed controller and hold up the next."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+def _drop_torn_record(path: Path) -> None:
+    """A kill can leave half a line at the end, and the next record would be glued to it."""
+    content = path.read_bytes() if path.exists() else b""
+    if content and not content.endswith(b"\n"):
+        os.truncate(path, content.rfind(b"\n") + 1)

@@ -1,0 +1,81 @@
+"""What to try next. A strategy sees only the plan and the results, so a resumed search goes on as it would have."""
+
+from collections.abc import Callable, Sequence
+
+import optuna
+
+from hpsearch.core.layout import Layout
+from hpsearch.core.request import StrategyName
+from hpsearch.core.result import Result
+from hpsearch.core.trial import Status
+from hpsearch.plan.planner import Plan, with_checkpoints
+from hpsearch.search.memory import MemoryBelief
+from hpsearch.search.store import KNOBS
+
+# Gives untried layouts, the most wanted first. None left ends the search.
+Strategy = Callable[[Plan, Sequence[Result]], list[Layout]]
+
+
+def guided(plan: Plan, results: Sequence[Result]) -> list[Layout]:
+    """The best-predicted first."""
+    return _untried(_choices(plan, results), results)
+
+
+def grid(plan: Plan, results: Sequence[Result]) -> list[Layout]:
+    """Every layout once, then each with more checkpointing, so that a limit cuts the least promising."""
+    belief, rounds = MemoryBelief(plan, results), []
+    for base in plan.bases:
+        if leanest := plan.fewest_that_fit(base, belief.fits):
+            counts = [count for count in plan.counts(base) if count >= leanest.act_ckpt_layers]
+            rounds += [(number, with_checkpoints(base, count)) for number, count in enumerate(counts)]
+    rounds.sort(key=lambda pair: (pair[0], plan.estimate(pair[1]).step_time))
+    return _untried([layout for _, layout in rounds], results)
+
+
+def tpe(plan: Plan, results: Sequence[Result]) -> list[Layout]:
+    """Optuna's TPE picks a value for each knob, and the nearest untried layout stands in for that point."""
+    untried = _untried(_choices(plan, results), results)
+    everything = [*untried, *(result.layout for result in results)]
+    values = {knob: sorted({getattr(layout, knob) for layout in everything}) for knob in KNOBS}
+    axes: dict[str, optuna.distributions.BaseDistribution] = {
+        knob: optuna.distributions.IntDistribution(0, max(len(values[knob]) - 1, 0)) for knob in KNOBS
+    }
+
+    def position(layout: Layout) -> dict[str, int]:
+        return {knob: values[knob].index(getattr(layout, knob)) for knob in KNOBS}
+
+    study = optuna.create_study(sampler=optuna.samplers.TPESampler(seed=len(results)))
+    for result in results:
+        seconds = result.step_time if result.status is Status.OK else float("inf")
+        study.add_trial(optuna.trial.create_trial(value=seconds, params=position(result.layout), distributions=axes))
+    wish = study.ask(axes).params
+    return sorted(untried, key=lambda layout: sum(abs(at - wish[knob]) for knob, at in position(layout).items()))
+
+
+def confirming(top_n: int) -> Strategy:
+    """For trials that see only memory: time comes from the model, so only its best few need to be shown to fit."""
+
+    def strategy(plan: Plan, results: Sequence[Result]) -> list[Layout]:
+        failed = {result.layout for result in results if result.status is not Status.OK}
+        return _untried([layout for layout in _choices(plan, results) if layout not in failed][:top_n], results)
+
+    return strategy
+
+
+STRATEGIES: dict[StrategyName, Strategy] = {"guided": guided, "grid": grid, "tpe": tpe}
+
+
+def _choices(plan: Plan, results: Sequence[Result]) -> list[Layout]:
+    """Each layout at the fewest checkpointed layers now believed to fit, or at each listed count; fastest first."""
+    belief = MemoryBelief(plan, results)
+    if plan.space.act_ckpt_layers is None:
+        layouts = [layout for base in plan.bases if (layout := plan.fewest_that_fit(base, belief.fits))]
+    else:
+        listed = (with_checkpoints(base, count) for base in plan.bases for count in plan.counts(base))
+        layouts = [layout for layout in listed if belief.fits(layout)]
+    return sorted(layouts, key=lambda layout: plan.estimate(layout).step_time)
+
+
+def _untried(layouts: list[Layout], results: Sequence[Result]) -> list[Layout]:
+    tried = {result.layout for result in results}
+    return [layout for layout in layouts if layout not in tried]
