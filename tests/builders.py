@@ -1,0 +1,57 @@
+"""Small jobs and layouts for tests."""
+
+import csv
+from dataclasses import replace
+
+from hpsearch.config.catalog import load_device, load_trainer
+from hpsearch.config.compose import load_settings, parse_arguments
+from hpsearch.config.request import build_request
+from hpsearch.core.hardware import Hardware, Machine
+from hpsearch.core.job import Job, ModelSpec
+from hpsearch.core.layout import Layout
+from hpsearch.core.protocol import TrialSpec
+from hpsearch.core.request import Space
+from hpsearch.core.timing import Budget
+from hpsearch.core.units import GIB
+from hpsearch.plan.planner import Plan
+from hpsearch.plan.stages import split_layers
+
+# Odd vocabularies, so that no shard is even.
+GPT = ModelSpec("gpt3", 4, 32, 128, 4, 4, 101, 16, tied_embeddings=True, gated_mlp=False)
+LLAMA = ModelSpec("llama", 4, 32, 88, 4, 2, 101, 16, tied_embeddings=False, gated_mlp=True)
+GPT_7B = ModelSpec("gpt3", 32, 4096, 16384, 32, 32, 51200, 2048, tied_embeddings=True, gated_mlp=False)
+LLAMA_8B = ModelSpec("llama", 32, 4096, 14336, 32, 8, 128256, 8192, tied_embeddings=False, gated_mlp=True)
+LAPTOP = Machine(gpu_names=(), gpu_memory_bytes=0, cpu_name="test", cores=2, host_memory_bytes=16 * GIB)
+
+
+def layout(layers=4, **knobs):
+    knobs.setdefault("sequence_parallel", knobs.get("tp", 1) > 1)
+    knobs.setdefault("stage_layers", split_layers(layers, knobs.get("pp", 1) * knobs.get("vp", 1)))
+    return Layout(**knobs)
+
+
+def job(model=GPT_7B, gpus=8, nodes=1, batch=64, card="a100", precision="bf16", **device):
+    return Job(model, Hardware(replace(load_device(card), **device), nodes, gpus), batch, precision)
+
+
+def plan(job, trainer="torch", **space):
+    return Plan(job, load_trainer(trainer), Space(**space))
+
+
+def spec(model, layout, batch, **changes):
+    defaults = {"precision": "fp32", "device": "cpu", "memory_bytes": 4 * GIB, "budget": Budget(1, 60)}
+    return TrialSpec(model=model, global_batch_size=batch, layout=layout, **defaults | changes)
+
+
+def train(**settings):
+    return [f"search_config.train_settings.{key}={value}" for key, value in settings.items()]
+
+
+def request(*arguments, machine=LAPTOP):
+    given = parse_arguments(arguments)
+    return build_request(load_settings(given), given, machine)
+
+
+def read_rows(path):
+    with path.open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))

@@ -1,0 +1,41 @@
+from dataclasses import replace
+
+import pytest
+
+from hpsearch.core.errors import InputError
+from hpsearch.core.trial import Source
+from hpsearch.core.units import GIB
+from hpsearch.search.evidence import choose_source
+from tests.builders import LAPTOP, request, train
+
+BOX = replace(LAPTOP, gpu_names=("NVIDIA A100-SXM4-80GB",) * 8, gpu_memory_bytes=80 * GIB)
+ONE_NODE = ["search_config=gpt3/7b", *train(num_nodes=1)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "machine", "source", "why"),
+    [
+        (["search_config=gpt3/tiny"], LAPTOP, Source.MEASURED, "is the target"),
+        (["search_config=gpt3/tiny", "trials.mode=trace"], LAPTOP, Source.TRACED, "asks for it"),
+        (ONE_NODE, LAPTOP, Source.TRACED, "no GPU"),
+        (ONE_NODE, BOX, Source.MEASURED, "is the target"),
+        ([*ONE_NODE, "hardware=a100"], replace(BOX, gpu_names=("Tesla T4",) * 8), Source.TRACED, "has Tesla T4"),
+        ([*ONE_NODE, "hardware=a100"], replace(BOX, gpu_memory_bytes=40 * GIB), Source.TRACED, "40.0 GiB"),
+        (["search_config=gpt3/7b"], BOX, Source.TRACED, "one machine"),
+        (
+            ["search_config=gpt3/7b", "hardware=local"],
+            replace(BOX, gpu_names=("Odd (new) card",)),
+            Source.MEASURED,
+            "target",
+        ),
+    ],
+)
+def test_only_the_target_itself_is_measured(arguments, machine, source, why):
+    asked = request(*arguments, machine=machine)
+    chosen, reason = choose_source(asked.mode, asked.job.hardware, machine)
+    assert chosen is source and why in reason
+
+
+def test_a_cpu_never_stands_in_for_a_gpu():
+    with pytest.raises(InputError, match="has no GPU"):
+        choose_source("full", request(*ONE_NODE).job.hardware, LAPTOP)

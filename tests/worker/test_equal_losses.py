@@ -1,0 +1,63 @@
+"""However it is laid out, the engine must train the model that a single process trains."""
+
+from dataclasses import replace
+
+import pytest
+
+from hpsearch.models import architecture_of
+from tests.builders import GPT, LLAMA, layout, spec
+from tests.worker.ranks import losses_and_norms, run_probe, single_process
+
+TIED_LLAMA = replace(LLAMA, tied_embeddings=True)
+LAYOUTS = {
+    "alone": layout(mbs=2),
+    "tp": layout(tp=2, mbs=2),
+    "tp without sequence parallelism": layout(tp=2, mbs=4, sequence_parallel=False),
+    "pp": layout(pp=2, mbs=2),
+    "uneven pp": layout(pp=3, mbs=2),
+    "pp that never fills": layout(pp=4, mbs=4),
+    "interleaved": layout(pp=2, vp=2),
+    "interleaved with bare ends": layout(pp=2, vp=3, mbs=2),
+    "dp": layout(dp=2, mbs=2),
+    "zero 1": layout(dp=2, zero_stage=1),
+    "zero 2": layout(dp=2, zero_stage=2),
+    "zero 3": layout(dp=2, zero_stage=3, act_ckpt_layers=1),
+    "checkpointing": layout(mbs=4, act_ckpt_layers=3),
+    "tp with zero 3": layout(tp=2, dp=2, mbs=2, zero_stage=3),
+    "2x2x2": layout(tp=2, pp=2, dp=2, mbs=2, act_ckpt_layers=1),
+    "2x2x2 interleaved with zero 1": layout(tp=2, pp=2, dp=2, vp=2, zero_stage=1, act_ckpt_layers=1),
+}
+CASES = [
+    *(
+        pytest.param(model, shape, id=f"{model.family} {name}")
+        for model in (GPT, LLAMA)
+        for name, shape in LAYOUTS.items()
+    ),
+    *(pytest.param(TIED_LLAMA, LAYOUTS[name], id=f"tied llama {name}") for name in ("tp", "pp", "zero 3", "2x2x2")),
+]
+
+
+@pytest.mark.parametrize(("model", "shape"), CASES)
+def test_losses_and_gradient_norms_equal_a_single_process(launcher, tmp_path, model, shape):
+    trial = spec(model, shape, batch=8)
+    records = run_probe(launcher, trial, tmp_path)
+
+    losses, norms = losses_and_norms(records)
+    expected_losses, expected_norms = single_process(trial, records)
+    assert losses == pytest.approx(expected_losses, abs=2e-5)
+    assert norms == pytest.approx(expected_norms, rel=2e-4)
+
+    shards = shape.tp * shape.pp * (shape.dp if shape.zero_stage else 1)
+    if shards > 1:
+        assert max(record["held"] for record in records) < 1.6 * architecture_of(model).num_parameters / shards
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_follows_fp32(launcher, tmp_path, precision):
+    trial = spec(GPT, layout(tp=2, pp=2, mbs=2), batch=8, precision=precision)
+    records = run_probe(launcher, trial, tmp_path)
+
+    losses, norms = losses_and_norms(records)
+    expected_losses, expected_norms = single_process(trial, records)
+    assert losses == pytest.approx(expected_losses, abs=0.01)
+    assert norms == pytest.approx(expected_norms, rel=0.03)
