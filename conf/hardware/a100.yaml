@@ -1,8 +1,16 @@
+# Memory, peaks (dense) and multiprocessors are the maker's, here and in every file of this folder.
+# "fitted from X" marks what benchmarks/fit.py fits to published runs, with X as its prior.
 name: A100 80GB
 pattern: '\bA100\b(?!.*PCIe)'
 memory_gb: 80
 peak_tflops: {fp32: 19.5, fp16: 312, bf16: 312}
 memory_gb_per_s: 2039
 multiprocessors: 108
-link_gb_per_s: 230
-network_gbps_per_node: 1600
+matmul_efficiency: 0.834  # fitted from 0.85
+matmul_ramp: 112  # fitted from 200
+attention_efficiency: 0.53  # fitted from 0.65
+memory_efficiency: 0.723  # fitted from 0.8
+link_gb_per_s: 247  # fitted from 220
+link_latency_us: 2.68  # fitted from 3
+network_gbps_per_node: 800  # clusters range from 400 to a DGX's 1600
+network_latency_us: 15.4  # fitted from 10

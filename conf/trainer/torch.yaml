@@ -1,12 +1,21 @@
+# The built-in engine. Its memory habits are checked against traces by benchmarks/traced_memory.py.
+# It has never been timed on a GPU, so its speeds are assumed: those of the FSDP profile, with DTensor's overhead.
+like: fsdp
 name: the built-in engine
 frameworks: [torch, hpsearch]
 precisions: [fp32, fp16, bf16]
-pipeline_zero_stages: [0, 1]
 context_parallel: false
 copies_kv_heads: false
-dropout: false
+fused: []
 recompute_stops_early: true
-always_copies_weights: true
+loss_traffic_bytes: 40
+loss_saved_bytes: 4
+loss_peak_bytes: 12
 sharded_loss_peak_bytes: 16
+always_copies_weights: true
+attention_speed: 1
+host_us_per_kernel: 20
+host_us_per_collective: 300
+host_us_per_send: 300
 reduces_in_fp32: true
-dp_overlap: 0.8
+dp_overlaps_pipeline: false

@@ -29,16 +29,12 @@ class Memory(NamedTuple):
     activations: float = 0.0
     logits: float = 0.0
     buffers: float = 0.0  # for communication, and the scratch space of single operations
-    slack: float = 0.0  # reserved by the allocator but not in use
+    slack: float = 0.0  # gaps between tensors, which the allocator can neither use nor give back
     context: float = 0.0  # outside the allocator
 
     @property
     def allocated(self) -> float:
-        return self.reserved - self.slack
-
-    @property
-    def reserved(self) -> float:
-        return self.total - self.context
+        return self.total - self.slack - self.context
 
     @property
     def total(self) -> float:

@@ -1,5 +1,6 @@
 """A kind of device with its links, and a cluster of them."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
@@ -16,13 +17,20 @@ STRICT = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 DeviceKind = Literal["cuda", "cpu"]
 
 
+def _regular_expression(pattern: str) -> str:
+    try:
+        return re.compile(pattern).pattern
+    except re.error as error:
+        raise ValueError(f"it must be a regular expression ({error})") from None
+
+
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=STRICT)
 class Device:
     """A file of conf/hardware/. The defaults describe a typical recent GPU on PCIe."""
 
     name: str
     kind: DeviceKind = "cuda"
-    pattern: str = ""  # matches the names that drivers report for this card
+    pattern: Annotated[str, pydantic.AfterValidator(_regular_expression)] = ""  # matches the names that drivers report
     memory_gb: Positive  # as the card is sold
     usable_memory: Positive = 0.99  # GiB that a process can have, per GB sold
     context_gib: NonNegative = 1.5  # held outside the allocator: CUDA context, library workspaces, NCCL buffers
@@ -36,7 +44,8 @@ class Device:
     matmul_efficiency: Efficiency = 0.75  # of the peak, for very large matrices
     fp8_efficiency: Efficiency = 0.8  # on top of that, for fp8
     matmul_ramp: NonNegative = 200  # the inner dimension at which a product runs at half that rate
-    attention_efficiency: Efficiency = 0.5  # of the peak, for flash attention on long sequences
+    attention_efficiency: Efficiency = 0.5  # of the peak, for FlashAttention 2 on long sequences
+    vendor_attention_efficiency: Efficiency | None = None  # for the maker's own kernels, where those are faster
     memory_efficiency: Efficiency = 0.8
     kernel_latency_us: NonNegative = 3
 
@@ -45,6 +54,10 @@ class Device:
     network_gbps_per_node: Positive = 100  # gigabits, as networks are sold
     network_efficiency: Efficiency = 0.85
     network_latency_us: NonNegative = 10  # per hop
+
+    def is_called(self, reported_name: str) -> bool:
+        pattern = self.pattern or rf"(?<!\w){re.escape(self.name)}(?!\w)"
+        return reported_name == self.name or re.search(pattern, reported_name, re.IGNORECASE) is not None
 
     @property
     def memory_bytes(self) -> float:

@@ -1,6 +1,6 @@
 """What the user wants to train, and on what."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hpsearch.core.hardware import Hardware
 from hpsearch.core.units import Precision
@@ -33,6 +33,9 @@ class Job:
     global_batch_size: int
     precision: Precision
     flash_attention: bool = True
+
+    def on_nodes(self, num_nodes: int) -> "Job":
+        return replace(self, hardware=replace(self.hardware, num_nodes=num_nodes))
 
     @property
     def tokens_per_step(self) -> int:

@@ -47,6 +47,23 @@ class RankReport:
     gpu: GpuReadings | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class CalibrationSpec:
+    version: Literal[1] = 1
+    device: DeviceKind
+    precision: Precision
+
+
+@dataclass(frozen=True)
+class Rates:
+    """What one device reached. A lone device has no links."""
+
+    tflops: float
+    memory_gb_per_s: float
+    link_gb_per_s: float | None = None
+    link_latency_us: float | None = None
+
+
 def report_file(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.json"
 

@@ -53,6 +53,8 @@ class Request:
     trainer: Trainer
     space: Space
     machine: Machine
+    calibration_folder: Path | None  # where this machine's rates are kept, if it is the hardware
+    fixed_hardware_keys: frozenset[str]  # set by the user, so no measurement replaces them
     mode: Mode
     strategy: StrategyName
     retry_failed: bool

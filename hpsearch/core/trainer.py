@@ -28,6 +28,8 @@ class Trainer:
 
     # Its kernels.
     fused: frozenset[Fusion] = frozenset()
+    tf32: bool = False  # runs fp32 products on tensor cores, as NVIDIA's containers do by default
+    vendor_attention: bool = False  # the card maker's own attention kernels, not FlashAttention 2
     dropout: bool = True  # applies dropout in the families that have it
     keeps_gathered_inputs: bool = True  # under sequence parallelism, rather than gathering them again
     recompute_stops_early: bool = False  # skips a layer's last product, whose output no gradient needs
@@ -41,9 +43,13 @@ class Trainer:
     gradient_buffers: bool = False  # gradients live in buffers that are never freed
     always_copies_weights: bool = False  # keeps a working copy beside the master weights in fp32 too
     spare_bytes: NonNegative = 0  # further copies of weights or gradients, which ZeRO 1 does not shard
-    optimizer_scratch_bytes: NonNegative = 0
-    allocator_slack: NonNegative = 0.1  # reserved beyond what is allocated, as a share of the activations
-    allocator_slack_of_state: NonNegative = 0.02  # the same for what stays allocated
+    half_master_weights: bool = False  # under bf16, keeps only the 16 bits that the working copy lacks
+    widens_gradients: bool = True  # copies 16-bit gradients to fp32 for the optimizer
+    frees_stage_outputs: bool = False  # once they are sent
+    # What the allocator reserves beyond the tensors. It gives its cache back when the device runs short.
+    fragmentation: NonNegative = 0.05  # as a share of what comes and goes during a step
+    allocator_cache: NonNegative = 0.1  # likewise
+    allocator_cache_of_state: NonNegative = 0.02  # as a share of weights, gradients and optimizer state
 
     # Its speed.
     matmul_speed: Efficiency = 1  # of what the device's best kernels reach
@@ -54,9 +60,11 @@ class Trainer:
     host_us_per_send: NonNegative = 100
     host_us_per_step: NonNegative = 0  # for each layer, beyond the micro-batches
     optimizer_traffic_bytes: NonNegative = 40
+    splits_sends: bool = False  # TP ranks that hold the same activations each send a part
     reduces_in_fp32: bool = False
     network_speed: Efficiency = 1
     tp_overlap: Share = 0  # how much of each kind of traffic can hide behind computation
     cp_overlap: Share = 0.8
     pp_overlap: Share = 0
     dp_overlap: Share = 0
+    dp_overlaps_pipeline: bool = True  # false where a pipeline reduces only after its last backward pass

@@ -35,6 +35,11 @@ class Architecture:
         )
 
     @property
+    def head_in_layers(self) -> float:
+        """How many layers have as many parameters as the head."""
+        return self.head.parameters(_WHOLE_SEQUENCE) / sum(block.parameters(_WHOLE_SEQUENCE) for block in self.layer)
+
+    @property
     def _blocks(self) -> list[tuple[int, Block]]:
         layers = [(self.num_layers, block) for block in self.layer]
         return [(1, self.embedding), *layers, *((1, block) for block in self.before_head), (1, self.head)]

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import replace
 
 from hpsearch.core.request import Space
+from hpsearch.core.result import Candidate
 from hpsearch.core.units import readable
 from hpsearch.plan.planner import Plan
 from hpsearch.plan.rules import batch_multiple, refusal
@@ -13,16 +14,26 @@ _MOST_DOUBLINGS = 8
 
 
 def why_nothing_fits(plan: Plan) -> str:
-    too_large = [(row.estimate.memory.total, row) for row in plan.candidates if row.estimate]
-    if not too_large:
-        reasons = Counter(row.reason for row in plan.candidates)
-        cause = "; ".join(reason for reason, _ in reasons.most_common(3))
-        return f"No layout is valid: {cause}. {_nearest_batches(plan) or _wider_space(plan) or _other_cluster(plan)}"
-    peak, leanest = min(too_large, key=lambda pair: pair[0])
-    cause = f"No layout fits in memory. The leanest is {leanest.layout.name}: {leanest.reason}."
-    if peak <= plan.capacity:
-        return f"{cause} Lower {_KEYS}.memory_headroom to accept the {readable(plan.capacity - peak)} that it leaves."
-    return f"{cause} {_wider_space(plan) or _other_cluster(plan)}"
+    leanest = _leanest(plan)
+    if leanest is None:
+        fix = _nearest_batches(plan) or _wider_space(plan) or _other_cluster(plan)
+    elif (left := plan.capacity - plan.estimate(leanest.layout).memory.total) >= 0:
+        fix = f"Lower {_KEYS}.memory_headroom to accept the {readable(left)} that it leaves."
+    else:
+        fix = _wider_space(plan) or _other_cluster(plan)
+    return f"{cause_of_no_fit(plan)} {fix}"
+
+
+def cause_of_no_fit(plan: Plan) -> str:
+    if leanest := _leanest(plan):
+        return f"No layout fits in memory. The leanest is {leanest.layout.name}: {leanest.reason}."
+    reasons = Counter(row.reason for row in plan.candidates)
+    return f"No layout is valid: {'; '.join(reason for reason, _ in reasons.most_common(3))}."
+
+
+def _leanest(plan: Plan) -> Candidate | None:
+    valid = [row for row in plan.candidates if row.estimate]
+    return min(valid, key=lambda row: plan.estimate(row.layout).memory.total, default=None)
 
 
 def _nearest_batches(plan: Plan) -> str | None:
@@ -49,7 +60,7 @@ def _other_cluster(plan: Plan) -> str:
     hardware = plan.job.hardware
     if hardware.device.kind == "cuda":
         for doubling in range(1, _MOST_DOUBLINGS + 1):
-            larger = replace(hardware, num_nodes=hardware.num_nodes * 2**doubling)
-            if Plan(replace(plan.job, hardware=larger), plan.trainer, plan.space).fitting:
-                return f"With {_KEYS}.num_nodes={larger.num_nodes}, a layout is predicted to fit."
+            nodes = hardware.num_nodes * 2**doubling
+            if Plan(plan.job.on_nodes(nodes), plan.trainer, plan.space).fitting:
+                return f"With {_KEYS}.num_nodes={nodes}, a layout is predicted to fit."
     return "Choose a smaller model, a shorter seq_length or hardware with more memory."

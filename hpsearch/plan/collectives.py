@@ -7,6 +7,8 @@ from hpsearch.core.hardware import Hardware
 from hpsearch.core.trainer import Trainer
 from hpsearch.models.operations import Collective
 
+_PIPELINE_FILL = 0.7  # matches published all-reduces from 1 MiB to 1 GiB on H200 and B200
+
 
 @dataclass(frozen=True)
 class Fabric:
@@ -28,7 +30,10 @@ class Fabric:
         # Between nodes NCCL turns to a tree for all-reduce, but has only the ring for the others.
         hops = math.log2(nodes) if kind == "all_reduce" else nodes - 1
         latency = ((together - 1) * device.link_latency_us + hops * device.network_latency_us) * 1e-6
-        return (seconds + messages * latency) * (2 if kind == "all_reduce" else 1)
+        latency *= messages
+        # Messages of middling size are too short to keep every link busy at once.
+        filling = _PIPELINE_FILL * math.sqrt(seconds * latency)
+        return (seconds + latency + filling) * (2 if kind == "all_reduce" else 1)
 
     def send(self, size: float, ranks: int, stride: int) -> float:
         """Seconds between neighbours in a chain of `ranks`, on its slowest link."""

@@ -33,12 +33,11 @@ class CostModel:
         stages = [(s.number, stage_memory(self.job, self.trainer, layout, pieces, s)) for s in distinct_stages(layout)]
         return max(stages, key=lambda stage: sum(stage[1]))
 
-    def by_stage(self, layout: Layout) -> list[tuple[Time, Memory]]:
-        pieces, stages = self._pieces(layout), [stage_of(layout, number) for number in range(layout.pp)]
-        return [
-            (self._clock.stage(layout, pieces, stage), stage_memory(self.job, self.trainer, layout, pieces, stage))
-            for stage in stages
-        ]
+    def stage_memory(self, layout: Layout, stage: int) -> Memory:
+        return stage_memory(self.job, self.trainer, layout, self._pieces(layout), stage_of(layout, stage))
+
+    def stage_time(self, layout: Layout, stage: int) -> Time:
+        return self._clock.step(layout, self._pieces(layout), stage_of(layout, stage))
 
     def _pieces(self, layout: Layout) -> Pieces:
         """Thousands of layouts share a few dozen slices."""

@@ -12,6 +12,7 @@ from hpsearch.plan.collectives import Fabric
 
 _TILE = 128  # a multiprocessor works on this many rows and columns of a product at a time
 _MISALIGNED_SPEED = 0.25  # tensor cores want rows that start on 16 bytes
+_JITTER = 4  # the larger, the sharper the turn from being bound by the device to being bound by the host
 _FLASH_BACKWARD = 2.5  # it repeats one of its two products and adds four
 _FLASH_RAMP = 512  # keys per query at which flash attention runs at half its rate
 
@@ -43,6 +44,8 @@ class Kernels:
         self._latency = self._device.kernel_latency_us * 1e-6
         self._bandwidth = self._device.memory_gb_per_s * 1e9 * self._device.memory_efficiency
         self._wide_peak = self._device.peak_tflops["bf16" if job.precision == "fp8" else job.precision] * 1e12
+        if job.precision == "fp32" and trainer.tf32:  # the cards that have bf16 run TF32 at half its rate
+            self._wide_peak = max(self._wide_peak, self._device.peak_tflops.get("bf16", 0) * 1e12 / 2)
 
     def passes(self, operations: Iterable[Operation], part: Slice) -> tuple[Pass, Pass, Pass]:
         """The forward pass, the backward pass, and what the backward pass recomputes."""
@@ -53,9 +56,19 @@ class Kernels:
             else:
                 self._add(operation, part, forward, backward)
         for one in (forward, backward):
-            one.tp_traffic = exposed(one.tp_traffic, one.matmul, self._trainer.tp_overlap)
-            one.cp_traffic = exposed(one.cp_traffic, one.attention, self._trainer.cp_overlap)
+            one.tp_traffic = self.exposed(one.tp_traffic, one.matmul, self._trainer.tp_overlap)
+            one.cp_traffic = self.exposed(one.cp_traffic, one.attention, self._trainer.cp_overlap)
         return forward, backward, recomputed
+
+    def exposed(self, traffic: float, computation: float, overlap: float) -> float:
+        """The seconds of traffic that are left once a trainer has hidden what it can. A lone core hides nothing."""
+        return traffic - overlap * min(traffic, computation) if self._device.kind == "cuda" else traffic
+
+    def waiting_for_host(self, device: float, launching: float) -> float:
+        """A GPU's host runs ahead, but not at an even pace, so near a tie each sometimes waits. A CPU is its host."""
+        if self._device.kind == "cpu":
+            return launching
+        return float((device**_JITTER + launching**_JITTER) ** (1 / _JITTER)) - device
 
     def streaming(self, size: float) -> float:
         """Seconds to move so many bytes to or from the device's memory."""
@@ -116,17 +129,13 @@ class Kernels:
         # The softmax costs as much for a narrow head as for a wide one.
         width = 0.75 * _round_up(attention.head_dim, 32) + 0.25 * _TILE
         flops = self._with_last_wave(tiles) * 4 * min(_TILE, attention.queries) * (keys + _FLASH_RAMP) * width
-        rate = self._wide_peak * self._device.attention_efficiency * self._trainer.attention_speed
+        vendor = self._trainer.vendor_attention and self._device.vendor_attention_efficiency
+        rate = self._wide_peak * (vendor or self._device.attention_efficiency) * self._trainer.attention_speed
         return flops / rate + self._latency
 
     def _with_last_wave(self, tiles: float) -> float:
         """Tiles run in waves, one on each multiprocessor, and the last wave is on average half empty."""
         return tiles + (self._device.multiprocessors - 1) / 2
-
-
-def exposed(traffic: float, computation: float, overlap: float) -> float:
-    """The seconds of traffic that are left over once a trainer has hidden what it can behind computation."""
-    return traffic - overlap * min(traffic, computation)
 
 
 def _round_up(value: float, multiple: int) -> int:

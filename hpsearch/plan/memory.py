@@ -25,9 +25,10 @@ class _Backward(NamedTuple):
     """The circumstances of one backward pass."""
 
     activations: float  # of every micro-batch in flight when it starts
-    has_gradients: bool  # from an earlier micro-batch, or in buffers
+    has_gradients: float  # the share of the parameters that have one, from an earlier micro-batch or in a buffer
     reduces: bool = False  # copies each finished unit's gradients into a buffer, and sends that off
     frees_weights: bool = False
+    starts_at_loss: bool = True  # on the last stage; not so for its earlier chunks
 
 
 def gradient_bytes(job: Job, trainer: Trainer) -> int:
@@ -44,12 +45,17 @@ def stage_parameters(job: Job, pieces: Pieces, stage: Stage) -> float:
 def stage_memory(job: Job, trainer: Trainer, layout: Layout, pieces: Pieces, stage: Stage) -> Memory:
     rank = _Rank(job, trainer, layout, pieces, stage)
     weights, gradients, activations, logits, buffers = max(rank.moments(), key=sum)
-    lasting, passing = weights + gradients + rank.optimizer, activations + logits + buffers
-    slack = lasting * trainer.allocator_slack_of_state + passing * trainer.allocator_slack
-    if job.hardware.device.kind == "cpu":
-        slack = 0  # no caching allocator
-    context = job.hardware.device.context_gib * GIB
-    return Memory(weights, gradients, rank.optimizer, activations, logits, buffers, slack, context)
+    device = job.hardware.device
+    slack = (activations + logits + buffers) * trainer.fragmentation if device.kind == "cuda" else 0
+    return Memory(weights, gradients, rank.optimizer, activations, logits, buffers, slack, device.context_gib * GIB)
+
+
+def reserved_bytes(job: Job, trainer: Trainer, memory: Memory) -> float:
+    """What the allocator will report as reserved: more than it needs, for as long as the device has room."""
+    lasting = memory.weights + memory.gradients + memory.optimizer
+    cache = lasting * trainer.allocator_cache_of_state + (memory.allocated - lasting) * trainer.allocator_cache
+    room = max(job.hardware.device.memory_bytes - memory.total, 0)
+    return memory.allocated + memory.slack + min(cache, room)
 
 
 class _Rank:
@@ -63,8 +69,14 @@ class _Rank:
         has_master = self.element < 4 or trainer.always_copies_weights
         # Under ZeRO 3 a shard of master weights is all that lasts, so even fp32 has one.
         master = 4 if has_master or layout.zero_stage == 3 else 0
+        if trainer.half_master_weights and job.precision in ("bf16", "fp8") and 0 < layout.zero_stage < 3:
+            master = 2
         self.optimizer = self.parameters / self.shards * (master + _ADAM_BYTES)
+        # A pipeline keeps a chunk's output until its gradient arrives.
+        self.output = pieces.boundary if layout.pp > 1 and not trainer.frees_stage_outputs else 0
         self.spare = self.parameters * trainer.spare_bytes
+        if "accumulation" in trainer.fused:  # autograd still wants a gradient, so a dummy of each shape is kept
+            self.spare += pieces.layer.parameters * self.element
 
     def moments(self) -> Iterator[_Moment]:
         for backward in self._backward_passes():
@@ -78,6 +90,14 @@ class _Rank:
         if self.trainer.gradient_buffers:
             return [_Backward(activations, has_gradients=True, reduces=layout.zero_stage >= 2)]
         if layout.pp > 1:  # it reduces after the last of them
+            if layout.vp > 1 and count == layout.pp:  # a single round: gradients come only as activations go
+                stage, pieces = self.stage, self.pieces
+                top = stage.chunks[-1] * pieces.layer.parameters + stage.last * pieces.head.parameters
+                bottom = (count - 1) * self._saved_by_chunk(stage.chunks[0])
+                return [
+                    _Backward(activations, top / (self.parameters or 1)),
+                    _Backward(bottom, 1, starts_at_loss=False),
+                ]
             if count > 2 * layout.pp:
                 return [_Backward(activations, has_gradients=True)]
             later = [_Backward(self._activations(count - 1), has_gradients=True)] if count > 1 else []
@@ -94,12 +114,10 @@ class _Rank:
 
     def _saved_by_chunk(self, layers: int) -> float:
         checkpointed = min(layers, self.layout.act_ckpt_layers)
-        # A pipeline keeps a chunk's output until its gradient arrives.
-        output = self.pieces.boundary if self.layout.pp > 1 else 0
         return (
             checkpointed * self.pieces.checkpointed_layer.saved
             + (layers - checkpointed) * self.pieces.layer.saved
-            + output
+            + self.output
         )
 
     def _moments_of(self, backward: _Backward) -> Iterator[_Moment]:
@@ -119,16 +137,19 @@ class _Rank:
         activations, done, lingering = backward.activations, 0.0, 0.0
         # A table that both ends use is one unit, and is not done until the embedding is.
         shared = table if self.tied and (stage.last or (stage.first and layout.vp == 1)) else 0
-        if stage.last:
+        if stage.last and backward.starts_at_loss:
             head = pieces.head
-            yield *state(0, table + unit), activations, head.saved + pieces.loss_scratch, 0
+            # However uneven the chunks are, a loss finds a round of each earlier one waiting, and one of its own.
+            earlier = layout.pp * sum(map(self._saved_by_chunk, stage.chunks[:-1]))
+            at_loss = earlier + self._saved_by_chunk(stage.chunks[-1])
+            yield *state(0, table), at_loss, head.saved + pieces.loss_scratch, 0
             gradient_of_logits = head.saved - pieces.logits * (self.trainer.loss_saved_bytes - element)
-            yield *state(0, table + unit), activations, gradient_of_logits, table * element + pieces.gathered
+            yield *state(0, table + unit), at_loss, gradient_of_logits, table * element + pieces.gathered
             if self.tied:
                 lingering = table * element
             else:
                 done, lingering = table, table * sending
-                yield *state(done, unit), activations, 0, lingering + table * self._while_reducing(backward, after)
+                yield *state(done, unit), at_loss, 0, lingering + table * self._while_reducing(backward, after)
 
         layers = stage.chunks[-1]
         if layers:
@@ -142,7 +163,7 @@ class _Rank:
                 second = pieces.checkpointed_layer if layout.act_ckpt_layers >= layers - 1 else pieces.layer
                 below = lingering + unit * sending + second.scratch
                 yield *state(done + unit, shared + 2 * unit), activations - top.saved, 0, below
-            activations -= self._saved_by_chunk(layers) - (pieces.boundary if layout.pp > 1 else 0)
+            activations -= self._saved_by_chunk(layers) - self.output
             done += layers * unit
             last_layer = lingering + unit * sending * (layers > 1) + bottom.scratch
             yield (
@@ -174,7 +195,7 @@ class _Rank:
         layout, pieces, trainer = self.layout, self.pieces, self.trainer
         weights = self.parameters * self.element * (layout.zero_stage < 3) + self.spare
         gradients = self.parameters * self.gradient / (self.shards if layout.zero_stage >= 2 else 1)
-        updating = self.parameters / self.shards * (trainer.optimizer_scratch_bytes + (4 if self.gradient < 4 else 0))
+        updating = self.parameters / self.shards * (4 if self.gradient < 4 and trainer.widens_gradients else 0)
         if trainer.gradient_buffers:
             return weights, gradients, 0, 0, updating
         if layout.pp == 1:

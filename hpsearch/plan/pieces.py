@@ -9,8 +9,6 @@ from hpsearch.models.blocks import Block
 from hpsearch.models.operations import Matmul, Operation, Pointwise, Slice
 from hpsearch.plan.kernels import Kernels, Pass
 
-_JITTER = 4  # host and device do not keep an even pace, so near a tie each sometimes waits for the other
-
 
 @dataclass(frozen=True)
 class Piece:
@@ -44,7 +42,7 @@ def pieces_of(architecture: Architecture, part: Slice, kernels: Kernels, gradien
         if checkpointed:
             recomputed, _, _ = kernels.passes(_needed_again(operations, part), part)
             saved, scratch = blocks[0].residual_bytes(part), saved + scratch
-        time = _itemized(forward, backward, recomputed)
+        time = _itemized(kernels, forward, backward, recomputed)
         return Piece(parameters, saved, scratch, time, sum(time))
 
     return Pieces(
@@ -86,7 +84,7 @@ def _needed_again(operations: list[Operation], part: Slice) -> list[Operation]:
     return operations[:last_product]
 
 
-def _itemized(forward: Pass, backward: Pass, recomputed: Pass) -> Time:
+def _itemized(kernels: Kernels, forward: Pass, backward: Pass, recomputed: Pass) -> Time:
     device = forward.device + backward.device + recomputed.device
     launching = forward.launching + backward.launching + recomputed.launching
     return Time(
@@ -94,7 +92,7 @@ def _itemized(forward: Pass, backward: Pass, recomputed: Pass) -> Time:
         attention=forward.attention + backward.attention,
         pointwise=forward.pointwise + backward.pointwise,
         recompute=recomputed.compute,
-        host=(device**_JITTER + launching**_JITTER) ** (1 / _JITTER) - device,
+        host=kernels.waiting_for_host(device, launching),
         tp_traffic=forward.tp_traffic + backward.tp_traffic + recomputed.tp_traffic,
         cp_traffic=forward.cp_traffic + backward.cp_traffic + recomputed.cp_traffic,
     )

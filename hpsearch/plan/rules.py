@@ -5,9 +5,7 @@ import math
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.trainer import Trainer
-
-# The embedding and the head can each fill a chunk that has no layer.
-CHUNKS_WITHOUT_LAYERS = 2
+from hpsearch.plan.stages import CHUNKS_WITHOUT_LAYERS
 
 
 def refusal(job: Job, trainer: Trainer, layout: Layout) -> str | None:

@@ -10,8 +10,8 @@ from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.request import Space
 from hpsearch.core.trainer import Trainer
-from hpsearch.plan.rules import CHUNKS_WITHOUT_LAYERS, grid_refusal, refusal
-from hpsearch.plan.stages import split_layers
+from hpsearch.plan.rules import grid_refusal, refusal
+from hpsearch.plan.stages import cut_stages
 
 
 def layouts(job: Job, trainer: Trainer, space: Space) -> Iterator[tuple[Layout, str | None]]:
@@ -24,9 +24,7 @@ def layouts(job: Job, trainer: Trainer, space: Space) -> Iterator[tuple[Layout, 
         per_replica, left_over = divmod(job.global_batch_size, grid.dp or 1)
         spell_out = not reason and not left_over
         for vp in space.vp or (_interleavings(job.model.num_layers, grid.pp) if spell_out else [1]):
-            chunks = grid.pp * vp
-            fits = chunks <= job.model.num_layers + CHUNKS_WITHOUT_LAYERS
-            stage_layers = split_layers(job.model.num_layers, chunks) if fits else ()
+            stage_layers = cut_stages(job.model, trainer, grid.pp * vp)
             group = grid.pp if vp > 1 else 1
             sizes = divisors(per_replica // group) if spell_out and per_replica % group == 0 else [1]
             for mbs in space.mbs or sizes:

@@ -4,7 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
 
+from hpsearch.core.job import ModelSpec
 from hpsearch.core.layout import Layout
+from hpsearch.core.trainer import Trainer
+from hpsearch.models import architecture_of
+
+CHUNKS_WITHOUT_LAYERS = 2  # the embedding and the head can each fill one
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,18 @@ class Stage:
 
     def checkpointed(self, per_chunk: int) -> int:
         return sum(count * min(size, per_chunk) for size, count in self.sizes)
+
+
+def cut_stages(model: ModelSpec, trainer: Trainer, chunks: int) -> tuple[int, ...]:
+    """The layers in each chunk, as this trainer cuts them. Empty if there are too many chunks to cut at all."""
+    if chunks > model.num_layers + CHUNKS_WITHOUT_LAYERS:
+        return ()
+    if not trainer.cuts_stages_by_cost:
+        return split_layers(model.num_layers, chunks)
+    # A layer goes to the chunk in whose equal share of the work it begins. The head counts as its size in layers.
+    work = model.num_layers + architecture_of(model).head_in_layers
+    homes = Counter(int(layer * chunks / work) for layer in range(model.num_layers))
+    return tuple(homes[chunk] for chunk in range(chunks))
 
 
 @lru_cache(maxsize=4096)

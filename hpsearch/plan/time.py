@@ -6,7 +6,7 @@ from hpsearch.core.layout import Layout
 from hpsearch.core.trainer import Trainer
 from hpsearch.core.units import ELEMENT_BYTES
 from hpsearch.plan.collectives import Fabric
-from hpsearch.plan.kernels import Kernels, exposed
+from hpsearch.plan.kernels import Kernels
 from hpsearch.plan.memory import gradient_bytes, stage_parameters
 from hpsearch.plan.pieces import Piece, Pieces
 from hpsearch.plan.stages import Stage, distinct_stages
@@ -19,19 +19,27 @@ class StepClock:
         self._job, self._trainer, self._kernels = job, trainer, kernels
         self._fabric = Fabric(job.hardware, trainer)
 
-    def step(self, layout: Layout, pieces: Pieces) -> Time:
-        stages = distinct_stages(layout)
-        slowest = max(stages, key=lambda stage: self._busy(layout, pieces, stage))
-        return self.stage(layout, pieces, slowest)
-
-    def stage(self, layout: Layout, pieces: Pieces, stage: Stage) -> Time:
-        """The whole step as one stage spends it. Its bubble is all the time in which it waits for other stages."""
+    def step(self, layout: Layout, pieces: Pieces, stage: Stage | None = None) -> Time:
+        """The whole step as one stage spends it, by default the slowest. Its bubble is all its waiting for others."""
         micro_batches, stages = layout.micro_batches(self._job.global_batch_size), distinct_stages(layout)
-        sending = self._sending(layout, pieces)
-        slowest = max(self._busy(layout, pieces, other) for other in stages)
+        exchange = self._exchange(layout, pieces)
+
+        def sending(stage: Stage) -> float:
+            return (2 * layout.vp - stage.first - stage.last) * exchange
+
+        def busy(stage: Stage) -> float:
+            """Seconds for one micro-batch, forward and backward."""
+            return sum(count * piece.seconds for count, piece in _contents(layout, pieces, stage)) + sending(stage)
+
+        slowest = max(stages, key=busy)
+        stage, pace = stage or slowest, busy(slowest)
         # Beside the slowest stage's own work, one chunk of every other stage must run to fill and drain the pipeline.
-        others = self._busy_in_all(layout, pieces) - slowest + (layout.pp - 1) * sending
-        waiting = others / layout.vp + micro_batches * (slowest - self._busy(layout, pieces, stage))
+        ends = (not slowest.first) * pieces.embedding.seconds + (not slowest.last) * pieces.head.seconds
+        others = _work_of_all_stages(layout, pieces) + 2 * (len(layout.stage_layers) - 1) * exchange - pace - ends
+        waiting = others / layout.vp + ends + micro_batches * (pace - busy(stage)) if layout.pp > 1 else 0.0
+        if layout.vp > 1:  # it fills and drains a round of pp micro-batches at a time, at the pace of the longest chunk
+            longer_by = max(layout.stage_layers) - self._job.model.num_layers / len(layout.stage_layers)
+            waiting += (layout.pp - 1) * (longer_by * pieces.layer.seconds + ends)
 
         largest = max(stages, key=lambda other: stage_parameters(self._job, pieces, other))
         parameters = stage_parameters(self._job, pieces, largest)
@@ -44,30 +52,25 @@ class StepClock:
             if count:
                 work = [total + micro_batches * count * part for total, part in zip(work, piece.time, strict=True)]
         return Time(*work)._replace(
-            pp_traffic=micro_batches * sending + self._tying(layout, pieces),
-            dp_traffic=self._data_parallel(layout, parameters, largest.layers + 1, slowest, micro_batches),
+            pp_traffic=micro_batches * sending(stage) + self._tying(layout, pieces),
+            dp_traffic=self._data_parallel(layout, parameters, largest.layers + 1, pace, micro_batches),
             bubble=waiting,
             optimizer=optimizer,
         )
 
-    def _busy(self, layout: Layout, pieces: Pieces, stage: Stage) -> float:
-        """Seconds for one micro-batch, forward and backward."""
-        return sum(count * piece.seconds for count, piece in _contents(layout, pieces, stage))
-
-    def _busy_in_all(self, layout: Layout, pieces: Pieces) -> float:
-        checkpointed = sum(min(size, layout.act_ckpt_layers) for size in layout.stage_layers)
-        kept = sum(layout.stage_layers) - checkpointed
-        ends = pieces.embedding.seconds + pieces.head.seconds
-        return ends + checkpointed * pieces.checkpointed_layer.seconds + kept * pieces.layer.seconds
-
-    def _sending(self, layout: Layout, pieces: Pieces) -> float:
-        """Seconds that a stage loses to handing one micro-batch on, and its gradient back, for all its chunks."""
+    def _exchange(self, layout: Layout, pieces: Pieces) -> float:
+        """Seconds that a stage loses to swapping one micro-batch and one gradient with a neighbour."""
         if layout.pp == 1:
             return 0.0
-        transfer = self._fabric.send(pieces.boundary, layout.pp, layout.world_size // layout.pp)
+        trainer, stride = self._trainer, layout.world_size // layout.pp
+        transfer = self._fabric.send(pieces.boundary, layout.pp, stride)
+        if trainer.splits_sends and not layout.sequence_parallel:
+            transfer = self._fabric.send(pieces.boundary / layout.tp, layout.pp, stride)
+            transfer += self._fabric.collective("all_gather", pieces.boundary, layout.tp, 1)
         hiding = pieces.layer.seconds * self._job.model.num_layers / len(layout.stage_layers) / 2
-        trainer = self._trainer
-        return 2 * layout.vp * (exposed(transfer, hiding, trainer.pp_overlap) + trainer.host_us_per_send * 1e-6)
+        # Every TP rank has a handshake of its own, and the stage's next collective waits for them all.
+        handshakes = layout.tp * trainer.host_us_per_send * 1e-6
+        return self._kernels.exposed(transfer, hiding, trainer.pp_overlap) + handshakes
 
     def _tying(self, layout: Layout, pieces: Pieces) -> float:
         if layout.pp == 1 or not self._job.model.tied_embeddings:
@@ -78,6 +81,9 @@ class StepClock:
     def _data_parallel(self, layout: Layout, parameters: float, units: int, busy: float, micro_batches: int) -> float:
         """Gradients leave during a backward pass, and sharded weights arrive during a forward pass."""
         replicas, overlap = layout.dp * layout.cp, self._trainer.dp_overlap
+        if layout.pp > 1 and not self._trainer.dp_overlaps_pipeline:
+            overlap = 0
+        exposed = self._kernels.exposed
         if replicas == 1:
             return 0.0
         element = ELEMENT_BYTES[self._job.precision]
@@ -96,6 +102,13 @@ class StepClock:
             return micro_batches * (exposed(gather, forward, overlap) + exposed(gather + reduce, backward, overlap))
         reductions = micro_batches if layout.zero_stage == 2 else 1
         return exposed(gather, forward, overlap) + reductions * exposed(reduce, backward, overlap)
+
+
+def _work_of_all_stages(layout: Layout, pieces: Pieces) -> float:
+    checkpointed = sum(min(size, layout.act_ckpt_layers) for size in layout.stage_layers)
+    kept = sum(layout.stage_layers) - checkpointed
+    ends = pieces.embedding.seconds + pieces.head.seconds
+    return ends + checkpointed * pieces.checkpointed_layer.seconds + kept * pieces.layer.seconds
 
 
 def _contents(layout: Layout, pieces: Pieces, stage: Stage) -> tuple[tuple[int, Piece], ...]:

@@ -1,0 +1,15 @@
+name: B200
+pattern: '\bB200\b'
+memory_gb: 180
+context_gib: 1.8
+peak_tflops: {fp32: 75, fp16: 2250, bf16: 2250, fp8: 4500}
+memory_gb_per_s: 7700
+multiprocessors: 148
+matmul_efficiency: 0.513  # fitted from 0.7
+matmul_ramp: 295  # fitted from 300
+attention_efficiency: 0.18  # assumed
+vendor_attention_efficiency: 0.389  # fitted from 0.55
+link_gb_per_s: 416  # fitted from 600
+link_latency_us: 3.4  # from published all-reduces of 32 KiB
+network_gbps_per_node: 3200
+network_efficiency: 0.75  # from published all-reduces on four nodes

@@ -1,0 +1,10 @@
+# The efficiency (for its lower power limit) and the links are assumed.
+like: h100
+name: H100 80GB PCIe
+pattern: '\bH100\b.*PCIe'
+peak_tflops: {fp32: 51, fp16: 756, bf16: 756, fp8: 1513}
+memory_gb_per_s: 2000
+multiprocessors: 114
+matmul_efficiency: 0.62
+link_gb_per_s: 35
+network_gbps_per_node: 400
