@@ -5,9 +5,12 @@ defaults:
   - cluster: local
   - engine: torch
 
-action: search             # search, plan, report
+action: search             # search, plan, explain, predict, report
 strategy: guided           # guided, grid, tpe
 base_results_dir: results
+layout: null               # what action=explain is asked about, such as tp2_pp4_mbs1
+layouts: null              # the CSV that action=predict reads
+output: null               # and the one that it writes
 search_config_value: null  # the chosen search_config, for interpolations
 
 hardware:                  # hardware=NAME sets card; further keys replace those of the card's file

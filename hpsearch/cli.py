@@ -1,5 +1,6 @@
 """The command line: picks the action, and turns errors into exit codes."""
 
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -16,9 +17,10 @@ Usage: hpsearch [KEY=VALUE ...]      (in a checkout: python main.py ...)
   hpsearch search_config=gpt3/7b                 rank layouts for a cluster
   hpsearch search_config=llama/70b hardware=h100 action=plan      predict only
   hpsearch search_config=gpt3/13b search_config.train_settings.num_nodes=4
+  hpsearch search_config=gpt3/7b action=explain layout=tp2_pp4_mbs1
 
   search_config     gpt3/SIZE or llama/SIZE: a preset, or any size such as 13b
-  action            search, plan, report
+  action            search, plan, explain, predict, report
   hardware          auto, local, or a card such as a100 or h100
   trials.mode       auto, full, trace
   strategy          guided, grid, tpe
@@ -32,6 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if {"-h", "--help"} & set(arguments):
         print(_HELP)
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a plain locale must not cost a finished search its table
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         _run(arguments)
@@ -59,12 +63,20 @@ def _run(arguments: Sequence[str]) -> None:
 
     given = parse_arguments(arguments)
     settings = load_settings(given)
+    if settings.action == "predict":
+        from hpsearch.actions import predict
+
+        return predict.run(settings.layouts, settings.output)
     request = build_request(settings, given, detect_machine())
+    node_counts = settings.search_config.train_settings.num_nodes
+    if settings.action == "explain":
+        from hpsearch.actions import explain
+
+        return explain.run(request, settings.layout)
     if settings.action == "plan":
-        from hpsearch.actions import plan
+        from hpsearch.actions import plan, scale
 
-        plan.run(request)
-    else:
-        from hpsearch.actions import search
+        return scale.run(request, sorted(node_counts)) if len(node_counts) > 1 else plan.run(request)
+    from hpsearch.actions import search
 
-        search.run(request, new_trials=settings.action == "search")
+    return search.run(request, new_trials=settings.action == "search")

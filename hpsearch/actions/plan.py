@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from hpsearch.actions.calibrate import with_own_rates
 from hpsearch.core.errors import NoWinnerError
 from hpsearch.core.request import Request
 from hpsearch.core.trial import Status
@@ -17,8 +18,9 @@ from hpsearch.search.identity import fingerprint, job_identity
 
 
 def run(request: Request) -> None:
-    plan, folder = Plan(request.job, request.trainer, request.space), ResultsFolder(request)
     show_job(request)
+    request = with_own_rates(request, launcher=None)
+    plan, folder = Plan(request.job, request.trainer, request.space), ResultsFolder(request)
     with folder.locked():
         write_plan(request, plan, folder)
     if not plan.fitting:

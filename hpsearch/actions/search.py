@@ -1,16 +1,20 @@
 """action=search, and action=report, which is a search that runs no new trial."""
 
-import threading
 from collections import Counter
+from dataclasses import dataclass
+from typing import Any
 
+from hpsearch.actions.calibrate import with_own_rates
 from hpsearch.actions.plan import write_plan
 from hpsearch.core.errors import InputError, NoWinnerError
+from hpsearch.core.hardware import Machine
 from hpsearch.core.layout import Layout
 from hpsearch.core.request import Request
 from hpsearch.core.result import Ranking, Result
 from hpsearch.core.trial import Outcome, Source
 from hpsearch.core.units import GIB, counted
 from hpsearch.engines import pytorch
+from hpsearch.launchers.launch import Launcher
 from hpsearch.launchers.local import LocalLauncher
 from hpsearch.plan.advice import why_nothing_fits
 from hpsearch.plan.planner import Plan
@@ -33,42 +37,76 @@ _BYTES_PER_TRACE = GIB
 def run(request: Request, *, new_trials: bool = True) -> None:
     source, why = choose_source(request.mode, request.job.hardware, request.machine)
     identity = search_identity(request.job, source, pytorch.NAME, pytorch.versions())
-    plan, folder, owner = (
-        Plan(request.job, request.trainer, request.space),
-        ResultsFolder(request),
-        fingerprint(identity),
-    )
+    folder = ResultsFolder(request)
     if not new_trials and not (folder.root / STORE_FILE).exists():
         raise InputError(f"action=report found no stored trials in {folder.root}. Run the search first.")
     show_job(request)
-    with folder.locked():
+    with folder.locked(), LocalLauncher() as launcher:
         store = Store(folder.root, identity)
+        if not new_trials and not store.trials():
+            raise InputError(f"action=report found no trials of this job in {folder.root}. Repeat its arguments.")
+        request = with_own_rates(request, launcher if new_trials else None)
+        plan = Plan(request.job, request.trainer, request.space)
+        session = _Session(request, plan, source, folder, identity)
         results = stored_results(plan, source, store, retry_failed=request.retry_failed and new_trials)
-        if not new_trials and not results:
-            raise InputError(
-                f"action=report found no trials of this job in {folder.root}. Repeat the search's arguments."
-            )
-        write_plan(request, plan, folder)
-        if earlier := folder.claim([folder.summary, folder.failures, folder.optimal_config], owner):
-            say(f"Moved the results of a different search to {earlier}.")
+        session.claim_outputs()
         if new_trials and plan.bases:
             _announce(source, why, len(results))
-            stop = _search(request, plan, source, store, folder, owner, results)
-            say(f"Stopped after {counted(len(results), 'trial')}: {stop}.")
+            session.search(store, launcher, results)
+        session.conclude(rank(plan, source, results, request.search_limits.top_n))
 
-        ranking = rank(plan, source, results, request.search_limits.top_n)
+
+@dataclass(frozen=True)
+class _Session:
+    request: Request
+    plan: Plan
+    source: Source
+    folder: ResultsFolder
+    identity: dict[str, Any]
+
+    def claim_outputs(self) -> None:
+        folder = self.folder
+        write_plan(self.request, self.plan, folder)
+        if earlier := folder.claim(
+            [folder.summary, folder.failures, folder.optimal_config], fingerprint(self.identity)
+        ):
+            say(f"Moved the results of a different search to {earlier}.")
+
+    def search(self, store: Store, launcher: Launcher, results: list[Result]) -> None:
+        request, measuring = self.request, self.source is Source.MEASURED
+        engine = pytorch.TorchEngine(request.job, self.source, request.trial_limits, launcher)
+
+        def run_trial(layout: Layout) -> Outcome:
+            logs = self.folder.logs / request.config_name(layout.name)
+            self.folder.claim([logs], fingerprint(self.identity))
+            return engine.run(layout, self.plan.estimate(layout), logs)
+
+        with LiveProgress() as progress:
+            stop = Search(
+                plan=self.plan,
+                source=self.source,
+                strategy=STRATEGIES[request.strategy] if measuring else confirming(request.search_limits.top_n),
+                limits=request.search_limits,
+                store=store,
+                run_trial=run_trial,
+                progress=progress,
+                at_once=1 if measuring else _traces_at_once(request.machine),
+            ).run(results)
+        say(f"Stopped after {counted(len(results), 'trial')}: {stop}.")
+
+    def conclude(self, ranking: Ranking) -> None:
+        request, folder = self.request, self.folder
         write_failures(folder.failures, request, ranking.failed)
         if not ranking.ranked:
             if earlier := folder.set_aside([folder.summary, folder.optimal_config]):
                 say(f"Moved the earlier winner to {earlier}.")
-            raise NoWinnerError(_why_no_winner(plan, ranking, folder))
+            raise NoWinnerError(_why_no_winner(self.plan, ranking, folder))
         write_summary(folder.summary, request, ranking.ranked)
-        engine = {"name": pytorch.NAME, "versions": identity["versions"]}
-        write_optimal_config(folder.optimal_config, request, ranking.ranked[0], engine, owner)
-    show_ranking(request, ranking)
-    show_files(
-        [folder.summary, folder.optimal_config, *([folder.failures] if ranking.failed else []), folder.candidates]
-    )
+        engine = {"name": self.identity["engine"], "versions": self.identity["versions"]}
+        write_optimal_config(folder.optimal_config, request, ranking.ranked[0], engine, fingerprint(self.identity))
+        show_ranking(request, ranking)
+        failures = [folder.failures] if ranking.failed else []
+        show_files([folder.summary, folder.optimal_config, *failures, folder.candidates])
 
 
 def _announce(source: Source, why: str, stored: int) -> None:
@@ -76,36 +114,13 @@ def _announce(source: Source, why: str, stored: int) -> None:
         say(f"Evidence: measured, since {why}.")
     else:
         say(f"Evidence: traced, since {why}. Memory is observed on fake tensors, and time is only predicted.")
-        say("To measure, run this on the target node, or add hardware=local to search for this machine itself.")
+        say("Only a job that fits one machine can be measured: run it there with hardware=local.")
     if stored:
         say(f"Resuming after {counted(stored, 'stored trial')}.")
 
 
-def _search(
-    request: Request, plan: Plan, source: Source, store: Store, folder: ResultsFolder, owner: str, results: list[Result]
-) -> str:
-    machine, claiming = request.machine, threading.Lock()
-    traces = max(1, min(machine.cores, machine.host_memory_bytes // 2 // _BYTES_PER_TRACE, _MOST_TRACES_AT_ONCE))
-    with LocalLauncher() as launcher, LiveProgress() as progress:
-        engine = pytorch.TorchEngine(request.job, source, request.trial_limits, launcher)
-
-        def run_trial(layout: Layout) -> Outcome:
-            logs = folder.logs / request.config_name(layout.name)
-            with claiming:
-                folder.claim([logs], owner)
-            return engine.run(layout, plan.estimate(layout), logs)
-
-        measuring = source is Source.MEASURED
-        return Search(
-            plan=plan,
-            source=source,
-            strategy=STRATEGIES[request.strategy] if measuring else confirming(request.search_limits.top_n),
-            limits=request.search_limits,
-            store=store,
-            run_trial=run_trial,
-            progress=progress,
-            at_once=1 if measuring else traces,
-        ).run(results)
+def _traces_at_once(machine: Machine) -> int:
+    return max(1, min(machine.cores, machine.host_memory_bytes // 2 // _BYTES_PER_TRACE, _MOST_TRACES_AT_ONCE))
 
 
 def _why_no_winner(plan: Plan, ranking: Ranking, folder: ResultsFolder) -> str:

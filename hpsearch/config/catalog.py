@@ -1,6 +1,5 @@
 """The devices of conf/hardware/ and the trainers of conf/trainer/."""
 
-import re
 from functools import cache
 
 from hpsearch.config.files import options, read_option, validated
@@ -19,8 +18,22 @@ def load_trainer(name: str) -> Trainer:
     return validated(Trainer, read_option("trainer", name, "engine.profile"), f"conf/trainer/{name}.yaml: ")
 
 
+def find_trainer(framework: str | None) -> Trainer:
+    """The profile of a framework, or the generic one."""
+    name = (framework or "").lower().replace("_", "-")
+    trainers = map(load_trainer, _names("trainer"))
+    return next((trainer for trainer in trainers if name in trainer.frameworks), load_trainer("generic"))
+
+
 def find_device(reported_name: str, memory_gb: float | None = None) -> Device | None:
     """The card that a driver or a table calls so. Of its variants, the nearest in memory, or else the largest."""
-    devices = [load_device(name) for name in options("hardware")]
-    matches = [device for device in devices if device.pattern and re.search(device.pattern, reported_name, re.I)]
+    if "_" in reported_name and reported_name.lower() in _names("hardware"):
+        return load_device(reported_name.lower())
+    devices = [load_device(name) for name in _names("hardware")]
+    matches = [device for device in devices if device.is_called(reported_name)]
     return min(matches, key=lambda device: abs(device.memory_gb - (memory_gb or 1e6)), default=None)
+
+
+@cache
+def _names(group: str) -> list[str]:
+    return list(options(group))

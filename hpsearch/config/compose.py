@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from hpsearch.config.files import CONF, options, read_yaml, suggestion, unknown_choice, validated
 from hpsearch.config.settings import Settings
 from hpsearch.core.errors import InputError
-from hpsearch.models import FAMILIES
+from hpsearch.models import SEARCHABLE
 
 _DEFAULT_SEARCH_CONFIG = "gpt3/tiny"
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([mbt])")
@@ -53,8 +53,8 @@ def load_settings(given: dict[str, str]) -> Settings:
 def _search_config_overrides(chosen: str) -> list[str]:
     name, presets = chosen.lower().removesuffix(".yaml"), options("search_config")
     family, _, size = name.partition("/")
-    if family not in FAMILIES:
-        known = ", ".join(FAMILIES)
+    if family not in SEARCHABLE:
+        known = ", ".join(SEARCHABLE)
         raise InputError(f"search_config={chosen} names no known family.{suggestion(name, presets)} Allowed: {known}.")
     overrides = [f"search_config_value={_quoted(name)}"]
     if name in presets:
@@ -76,7 +76,7 @@ def _option(group: str, name: str) -> str:
     available = options(group)
     if name.lower() not in available:
         raise unknown_choice(group, name, available)
-    return available[name.lower()].relative_to(CONF / group).with_suffix("").as_posix()
+    return "/".join(available[name.lower()].with_suffix("").parts[-1 - name.count("/") :])
 
 
 def _quoted(value: str) -> str:

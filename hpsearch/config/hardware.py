@@ -18,7 +18,7 @@ _HOST_SHARE = 0.5  # of the host's memory that CPU ranks may fill with tensors
 def resolve_hardware(settings: Settings, machine: Machine, typed: Collection[str], notes: list[str]) -> Hardware:
     """`typed` has the train_settings keys that came from the command line."""
     train, card = settings.search_config.train_settings, settings.hardware.card
-    nodes, gpus, memory_gb = train.num_nodes, train.gpus_per_node, train.gpu_memory_gb
+    nodes, gpus, memory_gb = max(train.num_nodes), train.gpus_per_node, train.gpu_memory_gb
     if card == "local":  # a preset describes a cluster, so only the command line can change what this machine is
         nodes = nodes if "num_nodes" in typed else 1
         gpus = gpus if "gpus_per_node" in typed else len(machine.gpu_names) or min(machine.cores, _MOST_CPU_RANKS)

@@ -4,13 +4,12 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from hpsearch.config.settings import TrainSettings
+from hpsearch.config.settings import MOST_LAYERS, TrainSettings
 from hpsearch.core.errors import InputError
 from hpsearch.core.job import ModelSpec
 from hpsearch.models import FAMILIES, architecture_of
 from hpsearch.models.family import affordable_parameters
 
-_MOST_LAYERS = 10_000
 _SHAPE_KEYS = ("num_layers", "hidden_size", "ffn_hidden_size", "num_heads", "num_kv_heads", "vocab_size", "seq_length")
 
 
@@ -32,6 +31,8 @@ def resolve_model(family: str, train: TrainSettings, gpus: int, notes: list[str]
     changes: dict[str, Any] = _dependent_keys(shape, given) | given
     model = replace(shape, **changes)
     check_shape(model)
+    if problem := FAMILIES[family].shape_problem(model):
+        raise InputError(problem)
     actual = architecture_of(model).num_parameters
     if train.model_size_in_b is not None and not 0.85 < actual / parameters < 1.15:
         notes.append(f"This shape has {actual / 1e9:.3g}B parameters, not model_size_in_b={train.model_size_in_b:g}.")
@@ -39,16 +40,14 @@ def resolve_model(family: str, train: TrainSettings, gpus: int, notes: list[str]
 
 
 def check_shape(model: ModelSpec) -> None:
-    if model.num_layers > _MOST_LAYERS:
-        raise InputError(f"num_layers={model.num_layers} is not allowed: the limit is {_MOST_LAYERS:,}.")
+    if model.num_layers > MOST_LAYERS:
+        raise InputError(f"num_layers={model.num_layers} is not allowed: the limit is {MOST_LAYERS:,}.")
     if model.hidden_size % model.num_heads:
         raise InputError(f"num_heads={model.num_heads} is not allowed: it must divide hidden_size={model.hidden_size}.")
     if model.num_heads % model.num_kv_heads:
         raise InputError(
             f"num_kv_heads={model.num_kv_heads} is not allowed: it must divide num_heads={model.num_heads}."
         )
-    if problem := FAMILIES[model.family].shape_problem(model):
-        raise InputError(problem)
 
 
 def _dependent_keys(shape: ModelSpec, given: dict[str, int]) -> dict[str, int]:

@@ -24,22 +24,29 @@ def build_request(settings: Settings, typed_keys: Collection[str], machine: Mach
     hardware = resolve_hardware(settings, machine, {key.removeprefix(_TRAIN) for key in typed_keys}, notes)
     model = resolve_model(family, train, hardware.world_size, notes)
     trainer = load_trainer(settings.engine.profile)
+    if settings.action in ("search", "report") and settings.engine.profile != settings.engine.name:
+        raise InputError(f"engine.profile={settings.engine.profile} is allowed only with action=plan or explain.")
+    if len(train.num_nodes) > 1 and settings.action != "plan":
+        raise InputError(f"{_TRAIN}num_nodes={list(train.num_nodes)} is not allowed: only action=plan takes a list.")
     if train.override_search_num_nodes is not None:
         notes.append("override_search_num_nodes has no effect: trials use num_nodes.")
+    results = (train.logs or settings.base_results_dir).expanduser()
     job = Job(
         model=model,
         hardware=hardware,
         global_batch_size=train.global_batch_size or _usual_batch(model, hardware.world_size),
-        precision=_precision(train.precision, hardware.device, trainer),
+        precision=choose_precision(train.precision, hardware.device, trainer, f"{_TRAIN}precision"),
     )
     return Request(
         size_name=size_name.replace("/", "_"),
-        folder=(train.logs or settings.base_results_dir / family / size_name).expanduser(),
+        folder=results if train.logs else results / family / size_name,
         job=job,
         training_tokens=train.num_tokens_in_b * 1e9,
         trainer=trainer,
         space=_space(train),
         machine=machine,
+        calibration_folder=results / ".calibration" if settings.hardware.card == "local" else None,
+        fixed_hardware_keys=frozenset(settings.hardware.model_extra or ()),
         mode=settings.trials.mode,
         strategy=settings.strategy,
         retry_failed=settings.trials.retry_failed,
@@ -63,12 +70,12 @@ def _usual_batch(model: ModelSpec, gpus: int) -> int:
     return max(1, (2**19 if parameters < 1e9 else 2**22) // model.seq_length)
 
 
-def _precision(asked: Precision | None, device: Device, trainer: Trainer) -> Precision:
+def choose_precision(asked: Precision | None, device: Device, trainer: Trainer, key: str) -> Precision:
     possible = [precision for precision in trainer.precisions if precision in device.peak_tflops]
     precision = asked or next((option for option in _PREFERRED_PRECISIONS if option in possible), "bf16")
     if precision not in possible:
         raise InputError(
-            f"{_TRAIN}precision={precision} is not allowed: {trainer.name} on {device.name} has {', '.join(possible)}."
+            f"{key}={precision} is not allowed: {trainer.name} on {device.name} has {', '.join(possible)}."
         )
     return precision
 

@@ -1,5 +1,6 @@
 """Every key that a user can set, with its type and limits. The defaults are in conf/config.yaml."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -10,6 +11,10 @@ from hpsearch.core.timing import FEWEST_TIMED_STEPS
 from hpsearch.core.units import Precision
 
 MOST_GPUS = 2**20  # this and the other upper limits lie far above real use, and catch slips of the keyboard
+MOST_LAYERS = 10_000
+_KNOBS = {knob: knob for knob in ("tp", "pp", "dp", "vp", "cp", "ep", "mbs")}
+_KNOBS |= {"ckpt": "act_ckpt_layers", "zero": "zero_stage"}
+_MAY_BE_ZERO = ("act_ckpt_layers", "zero_stage")
 
 
 def _lower(value: object) -> object:
@@ -41,6 +46,25 @@ def _without_repeats(values: tuple[int, ...] | None) -> tuple[int, ...] | None:
     return values and tuple(dict.fromkeys(values))
 
 
+def _not_auto(value: object) -> object:
+    try:
+        if items := _as_list(value):
+            return items
+    except ValueError:
+        pass
+    raise ValueError("it must be a whole number, or for action=plan a list of them")
+
+
+def _knobs(name: object) -> dict[str, int]:
+    """Reads a layout as Config Name spells it, whole or in part."""
+    words = re.split(r"[_, ]+", re.sub(r"^.*\dnodes_", "", str(name).lower())) if name is not None else []
+    matches = [re.fullmatch(rf"({'|'.join(_KNOBS)})=?(\d{{1,7}})", word) for word in words]
+    knobs = {_KNOBS[match[1]]: int(match[2]) for match in matches if match}
+    if len(knobs) < len(words) or any(size == 0 for knob, size in knobs.items() if knob not in _MAY_BE_ZERO):
+        raise ValueError(f"it must look like tp2_pp4_mbs1, with any of {', '.join(_KNOBS)} once each")
+    return knobs
+
+
 def _unsupported(value: object) -> object:
     if value is not None:
         raise ValueError("it must be null: give the shape with num_layers, hidden_size and the like")
@@ -54,7 +78,7 @@ Many = Annotated[tuple[T, ...] | None, BeforeValidator(_as_list), AfterValidator
 Whole = Annotated[int, BeforeValidator(_no_flag)]
 Size = Annotated[Whole, Field(ge=1, le=MOST_GPUS)]
 Length = Annotated[Whole, Field(ge=1, le=2**24)]
-Layers = Annotated[Whole, Field(ge=1, le=10_000)]
+Layers = Annotated[Whole, Field(ge=1, le=MOST_LAYERS)]
 Amount = Annotated[float, BeforeValidator(_no_flag), Field(gt=0, le=1e6)]
 Location = Annotated[Path, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
 Unsupported = Annotated[Any, AfterValidator(_unsupported)]
@@ -84,7 +108,7 @@ class TrainSettings(Section):
     max_training_days: Amount
     tflops_per_gpu: Amount
 
-    num_nodes: Size
+    num_nodes: Annotated[tuple[Size, ...], BeforeValidator(_not_auto), AfterValidator(_without_repeats)]
     gpus_per_node: Size
     gpu_memory_gb: OrAuto[Amount]
     override_search_num_nodes: Any
@@ -95,7 +119,7 @@ class TrainSettings(Section):
     context_parallel_sizes: Many[Size]
     expert_parallel_sizes: Many[Size]
     micro_batch_sizes: Many[Length]
-    act_ckpt_layers: Many[Annotated[Whole, Field(ge=0, le=10_000)]]
+    act_ckpt_layers: Many[Annotated[Whole, Field(ge=0, le=MOST_LAYERS)]]
     zero_stages: Many[Annotated[Whole, Field(ge=0, le=3)]]
     min_model_parallel_size: OrAuto[Size]
     max_model_parallel_size: OrAuto[Size]
@@ -137,9 +161,12 @@ class TrialSettings(Section):
 
 
 class Settings(Section):
-    action: AnyCase[Literal["search", "plan", "report"]]
+    action: AnyCase[Literal["search", "plan", "explain", "predict", "report"]]
     strategy: AnyCase[StrategyName]
     base_results_dir: Location
+    layout: Annotated[dict[str, int], BeforeValidator(_knobs)]
+    layouts: Location | None
+    output: Location | None
     search_config_value: str
     search_config: SearchConfig
     hardware: HardwareSettings

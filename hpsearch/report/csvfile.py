@@ -3,6 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 
 from hpsearch.core.files import write_atomically
@@ -11,10 +12,12 @@ Row = Mapping[str, object]
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:
+    write_rows(path, columns, ([row.get(column) for column in columns] for row in rows))
+
+
+def write_rows(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     text = io.StringIO()
-    writer = csv.DictWriter(text, columns, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({column: _cell(value) for column, value in row.items()} for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(map(_cell, row) for row in chain([header], rows))
     write_atomically(path, text.getvalue())
 
 

@@ -3,6 +3,7 @@
 import fcntl
 import itertools
 import json
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -19,11 +20,13 @@ class ResultsFolder:
         nodes = f"{request.job.hardware.num_nodes}nodes"
         self.base_config = root / "base_cfg.yaml"
         self.candidates = root / "candidates.csv"
+        self.scaling = root / "scaling.csv"
         self.logs = root / "training_logs"
         self.summary = root / "final_result" / f"final_summary_{nodes}.csv"
         self.failures = root / "final_result" / f"failed_jobs_{nodes}.csv"
         self.optimal_config = root / "final_result" / f"optimal_config_{request.size_name}_{nodes}.yaml"
         self._owners_file = root / ".owners.json"  # the fingerprint that wrote each output
+        self._claiming = threading.Lock()
         self._earlier: Path | None = None
 
     @contextmanager
@@ -45,10 +48,12 @@ class ResultsFolder:
 
     def claim(self, paths: Iterable[Path], fingerprint: str) -> Path | None:
         """Makes these outputs this fingerprint's. Returns where another's were moved, if any were."""
-        owners = self._owners()
         names = {path: str(path.relative_to(self.root)) for path in paths}
-        moved = self.set_aside(path for path, name in names.items() if owners.get(name) != fingerprint)
-        write_atomically(self._owners_file, json.dumps(owners | dict.fromkeys(names.values(), fingerprint), indent=1))
+        with self._claiming:
+            owners = self._owners()
+            moved = self.set_aside(path for path, name in names.items() if owners.get(name) != fingerprint)
+            owners |= dict.fromkeys(names.values(), fingerprint)
+            write_atomically(self._owners_file, json.dumps(owners, indent=1))
         return moved
 
     def set_aside(self, paths: Iterable[Path]) -> Path | None:

@@ -1,9 +1,10 @@
 """The CSV files of a results folder. Their column names are a contract with users' scripts."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from hpsearch.core.estimate import Estimate
+from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.request import Request
 from hpsearch.core.result import Candidate, Result
@@ -20,6 +21,18 @@ _PREDICTED = ("Predicted Time per Step", "Predicted Peak Memory GiB")
 _TIMING = ("Time per Step Std", "Timed Steps")
 
 CANDIDATE_COLUMNS = (*_LAYOUT, *_STAGES, "Status", "Reason", *_PREDICTED, "Source")
+SCALING_COLUMNS = (
+    "Nodes",
+    "GPUs",
+    *_LAYOUT,
+    *_STAGES,
+    *_PREDICTED,
+    "MFU",
+    "Days to Train",
+    "GPU Hours",
+    "Source",
+    "Reason",
+)
 FAILURE_COLUMNS = (
     *_LAYOUT,
     *("Status", "Error Message", "Time per Step", "Peak Memory GiB", "Source", "Config Name"),
@@ -43,6 +56,27 @@ def write_candidates(path: Path, candidates: Iterable[Candidate]) -> None:
         for row in candidates
     )
     write_csv(path, CANDIDATE_COLUMNS, rows)
+
+
+def write_scaling(
+    path: Path, winners: Iterable[tuple[Job, Candidate | None]], reasons: Mapping[int, str], tokens: float
+) -> None:
+    """`reasons` says, for each node count that has no winner, why."""
+    rows = []
+    for job, winner in winners:
+        nodes, gpus = job.hardware.num_nodes, job.hardware.world_size
+        row: dict[str, object] = {
+            "Nodes": nodes,
+            "GPUs": gpus,
+            "Reason": reasons.get(nodes),
+            "Source": Source.PREDICTED,
+        }
+        if winner and winner.estimate:
+            speed = throughput(job, winner.estimate.step_time, tokens)
+            row |= _layout(winner.layout) | _predicted(winner.estimate)
+            row |= {"MFU": speed.mfu, "Days to Train": speed.days, "GPU Hours": speed.days * 24 * gpus}
+        rows.append(row)
+    write_csv(path, SCALING_COLUMNS, rows)
 
 
 def write_failures(path: Path, request: Request, failed: Iterable[Result]) -> None:

@@ -52,7 +52,7 @@ def layout_cells(layout: Layout) -> list[str]:
 
 def figure(value: float) -> str:
     """Three or four digits, and never an exponent."""
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.{1 if value >= 100 else 2 if value >= 10 else 3}f}"
+    return f"{value:z,.{sum(abs(value) < limit for limit in (10, 100, 1000))}f}"
 
 
 def describe_layout(layout: Layout) -> str:
@@ -64,13 +64,17 @@ def describe_layout(layout: Layout) -> str:
     return f"{', '.join(knobs)}, micro-batch {layout.mbs}, ZeRO {layout.zero_stage} and {recomputed}"
 
 
-def show_job(request: Request) -> None:
+def show_job(request: Request, node_counts: Sequence[int] = ()) -> None:
     job, model = request.job, request.job.model
     parameters = architecture_of(model).num_parameters
     size = f"{parameters / 1e9:.3g}B" if parameters >= 1e9 else f"{parameters / 1e6:.3g}M"
-    say(f"{model.family}/{request.size_name} on {job.hardware}", "bold")
+    nodes = f"nodes of {job.hardware.gpus_per_node} x {job.hardware.device.name}"
+    say(f"{model.family}/{request.size_name} on {nodes if node_counts else job.hardware}", "bold")
     say(f"{size} parameters in {model.num_layers} layers of width {model.hidden_size}, in {job.precision}.")
     say(f"A step is {job.global_batch_size} sequences of {model.seq_length} tokens.")
+    if max(job.hardware.num_nodes, *node_counts, 1) > 1:
+        network = job.hardware.device.network_gbps_per_node
+        say(f"The network is taken to be {network:g} Gb/s a node (hardware.network_gbps_per_node).")
     for note in request.notes:
         say(note)
 

@@ -1,7 +1,5 @@
 """The strongest evidence that the machine at hand can give about the target hardware."""
 
-import re
-
 from hpsearch.core.errors import InputError
 from hpsearch.core.hardware import Hardware, Machine
 from hpsearch.core.request import Mode
@@ -29,7 +27,7 @@ def _what_is_lacking(hardware: Hardware, machine: Machine) -> str | None:
         if not machine.gpu_names:
             return "this machine has no GPU"
         used = machine.gpu_names[: hardware.gpus_per_node]
-        if others := [name for name in used if not re.search(device.pattern or re.escape(device.name), name, re.I)]:
+        if others := [name for name in used if not device.is_called(name)]:
             return f"this machine has {others[0]}"
         if device.memory_bytes > machine.gpu_memory_bytes * _SAME_MEMORY:
             return f"this machine's GPUs have {readable(machine.gpu_memory_bytes)}"

@@ -15,6 +15,7 @@ from hpsearch.core.hardware import DeviceKind
 from hpsearch.core.trial import GpuReadings
 from hpsearch.worker.memory import counting_tensors
 
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _SAMPLE_SECONDS = 0.1
 _HEAP_SLACK = 1.35  # malloc holds up to a third more than the tensors in it
 _INTERPRETER_BYTES = 2**28  # what Python and late threads may add once a CPU rank is capped

@@ -18,12 +18,12 @@ from torch.distributed.tensor.parallel import loss_parallel
 from hpsearch.core.layout import Layout
 from hpsearch.core.protocol import TrialSpec
 from hpsearch.worker.chunk import Chunk, local
+from hpsearch.worker.devices import DTYPES
 from hpsearch.worker.families import build_parts
 from hpsearch.worker.optimizer import Optimizer, shard_coordinates
 from hpsearch.worker.pipeline import Pipeline
 from hpsearch.worker.sharding import shard
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _WEIGHT_STD = 0.02
 
 # It warns of changing such a view in place, which nothing here does.

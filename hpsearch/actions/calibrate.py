@@ -1,0 +1,70 @@
+"""For hardware=local: replaces a device file's rates with those measured on this machine."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from hpsearch.core.hardware import Device
+from hpsearch.core.protocol import SPEC_FILE, CalibrationSpec, Rates, log_file, read_message, report_file, write_message
+from hpsearch.core.request import Request
+from hpsearch.core.units import Precision
+from hpsearch.engines import pytorch
+from hpsearch.launchers.launch import Launch, Launcher
+from hpsearch.report.terminal import say
+from hpsearch.search.identity import fingerprint
+
+_MOST_SECONDS = 180
+
+
+def with_own_rates(request: Request, launcher: Launcher | None) -> Request:
+    """Measures once, and keeps the result. Without a launcher it can use only what was kept."""
+    if request.calibration_folder is None:
+        return request
+    hardware, precision = request.job.hardware, request.job.precision
+    device, machine = hardware.device, request.machine
+    ranks = min(hardware.gpus_per_node, len(machine.gpu_names) or hardware.gpus_per_node)
+    identity = {"devices": machine.gpu_names or machine.cpu_name, "ranks": ranks, "precision": precision}
+    folder = request.calibration_folder / fingerprint(identity | pytorch.versions())
+    rates = _kept(folder)
+    if rates is None and launcher is not None:
+        write_message(folder / SPEC_FILE, CalibrationSpec(device=device.kind, precision=precision))
+        launcher.run(
+            Launch(
+                module="hpsearch.worker.calibration",
+                folder=folder.absolute(),
+                ranks=ranks,
+                max_seconds=_MOST_SECONDS,
+                stall_seconds=_MOST_SECONDS,
+                share_imports=device.kind == "cpu",
+            )
+        )
+        rates = _kept(folder)
+    if rates is None:
+        why = f"could not be measured (see {log_file(folder, 0)})" if launcher else "are measured by its first search"
+        say(f"This machine's rates {why}, so typical ones are used.")
+        return request
+    links = f", all-reduce {rates.link_gb_per_s:.3g} GB/s" if rates.link_gb_per_s else ""
+    say(f"Measured here: matrices {rates.tflops:.3g} TFLOP/s, memory {rates.memory_gb_per_s:.3g} GB/s{links}.")
+    measured = replace(hardware, device=_calibrated(device, rates, precision, request.fixed_hardware_keys))
+    return replace(request, job=replace(request.job, hardware=measured))
+
+
+def _kept(folder: Path) -> Rates | None:
+    try:
+        return read_message(report_file(folder, 0), Rates)
+    except (OSError, ValidationError):
+        return None
+
+
+def _calibrated(device: Device, rates: Rates, precision: Precision, fixed: frozenset[str]) -> Device:
+    peak = device.peak_tflops[precision] if device.peak_is_known else rates.tflops / device.matmul_efficiency
+    measured = {
+        "peak_tflops": device.peak_tflops | {precision: peak},
+        "matmul_efficiency": min(rates.tflops / peak, 1),
+        "memory_gb_per_s": rates.memory_gb_per_s,
+        "memory_efficiency": 1,
+        "link_gb_per_s": rates.link_gb_per_s,
+        "link_latency_us": rates.link_latency_us,
+    }
+    return replace(device, **{key: value for key, value in measured.items() if value and key not in fixed})  # type: ignore[arg-type]

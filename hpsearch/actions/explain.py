@@ -1,0 +1,63 @@
+"""action=explain: where one layout's time and memory go, and why it is refused or beaten."""
+
+from dataclasses import replace
+from typing import Any
+
+from hpsearch.actions.calibrate import with_own_rates
+from hpsearch.core.errors import InputError
+from hpsearch.core.request import Request, Space
+from hpsearch.core.result import Candidate
+from hpsearch.core.trial import Status
+from hpsearch.core.units import counted
+from hpsearch.plan.planner import Plan, with_checkpoints
+from hpsearch.report.breakdown import show_comparison, show_stages
+from hpsearch.report.terminal import describe_layout, figure, say, show_job
+
+
+def run(request: Request, knobs: dict[str, int]) -> None:
+    """`knobs` names the layout. Those that it leaves out take their best values; with none, it is the winner."""
+    show_job(request)
+    request = with_own_rates(request, launcher=None)
+    plan = Plan(request.job, request.trainer, request.space)
+    asked = Plan(request.job, request.trainer, _pinned(request.space, knobs)) if knobs else plan
+    matching = [row for row in asked.candidates if knobs.get("dp", row.layout.dp) == row.layout.dp or not row.layout.dp]
+    if not matching:
+        gpus = request.job.hardware.world_size
+        raise InputError(f"layout has dp{knobs['dp']}, which is not allowed: TP x PP x CP x DP must be {gpus}.")
+    chosen = matching[0]
+    if chosen.status is Status.INVALID:
+        say(f"\nRefused: {chosen.reason}.", "bold")
+        return
+    if chosen.status is Status.OOM:
+        chosen = min(matching, key=lambda row: row.estimate.memory.total if row.estimate else float("inf"))
+
+    say(f"\n{chosen.layout.name}: {describe_layout(chosen.layout)}", "bold")
+    stages = range(chosen.layout.pp)
+    times = [plan.cost.stage_time(chosen.layout, stage) for stage in stages]
+    show_stages(chosen.layout, times, [plan.cost.stage_memory(chosen.layout, stage) for stage in stages])
+    _show_verdict(plan, chosen)
+    say(f"Nothing was run: every figure is predicted, for {request.trainer.name}.")
+
+
+def _pinned(space: Space, knobs: dict[str, int]) -> Space:
+    sizes: dict[str, Any] = {knob: (size,) for knob, size in knobs.items() if knob != "dp"}
+    return replace(space, **sizes)
+
+
+def _show_verdict(plan: Plan, chosen: Candidate) -> None:
+    layout, mine = chosen.layout, plan.estimate(chosen.layout)
+    if chosen.status is Status.OOM:
+        say(f"Refused: {chosen.reason}.", "bold")
+        counts = range(layout.act_ckpt_layers + 1, max(layout.stage_layers) + 1)
+        for count in counts:
+            if plan.estimate(with_checkpoints(layout, count)).memory.total <= plan.memory_limit:
+                say(f"It would fit with {counted(count, 'checkpointed layer')}.")
+                break
+        return
+    faster = [row.layout for row in plan.fitting if plan.estimate(row.layout).step_time < mine.step_time]
+    if not faster:
+        say(f"No layout is predicted to be faster than its {figure(mine.step_time)} s a step.", "bold")
+        return
+    best = plan.estimate(faster[0])
+    say(f"It ranks {len(faster) + 1:,}, at {mine.step_time / best.step_time - 1:.1%} behind {faster[0].name}:", "bold")
+    show_comparison(mine.time, best.time)

@@ -1,0 +1,79 @@
+"""action=predict: the cost model's verdict on each row of a layouts file."""
+
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from hpsearch.config.layouts import REQUIRED_COLUMNS, read_case
+from hpsearch.config.spreadsheet import Row, column_name, read_sheet
+from hpsearch.core.errors import InputError
+from hpsearch.core.trial import Status
+from hpsearch.core.units import GIB, counted, readable
+from hpsearch.plan.cost import CostModel
+from hpsearch.plan.memory import reserved_bytes
+from hpsearch.plan.rules import refusal
+from hpsearch.report.csvfile import write_rows
+from hpsearch.report.terminal import say
+
+
+class Prediction(NamedTuple):
+    """Its fields are the columns that are added to the file."""
+
+    predicted_step_time_s: float | None = None
+    predicted_peak_memory_gib: float | None = None
+    predicted_status: Status = Status.INVALID
+    predicted_reason: str = ""
+    predicted_allocated_gib: float | None = None
+    predicted_reserved_gib: float | None = None
+    predicted_profile: str = ""
+
+
+def run(layouts: Path | None, output: Path | None) -> None:
+    if layouts is None or output is None:
+        raise InputError("action=predict needs layouts=IN.csv and output=OUT.csv.")
+    sheet = read_sheet(layouts, REQUIRED_COLUMNS)
+    if output.is_dir() or (output.exists() and output.samefile(layouts)):
+        raise InputError(f"output={output} is not allowed: it must be a file, and not the layouts file itself.")
+    predictions = [predict(row) for row in sheet.rows]
+
+    width = len(sheet.header)
+    kept = [index for index, name in enumerate(sheet.header) if column_name(name) not in Prediction._fields]
+    rows = []
+    for row, prediction in zip(sheet.rows, predictions, strict=True):
+        cells = row.cells + [""] * (width - len(row.cells))
+        stray = " ".join(cells[width:]).strip()  # they have no column, but must not be lost
+        if stray:
+            prediction = prediction._replace(predicted_reason=f"{prediction.predicted_reason}: {stray}")
+        rows.append([*(cells[index] for index in kept), *prediction])
+    try:
+        write_rows(output, [*(sheet.header[index] for index in kept), *Prediction._fields], rows)
+    except OSError as error:
+        raise InputError(f"Cannot write output={output}: {error.strerror}.") from None
+
+    tally = Counter(prediction.predicted_status for prediction in predictions)
+    counts = ", ".join(f"{tally[status]:,} {status}" for status in (Status.OK, Status.OOM, Status.INVALID))
+    say(f"Predicted {counted(len(rows), 'row')}: {counts}. Nothing was run. Wrote {output}")
+
+
+def predict(row: Row) -> Prediction:
+    """A row is `oom` only if the device cannot hold it: there is no headroom here."""
+    try:
+        case = read_case(row)
+    except InputError as error:
+        return Prediction(predicted_reason=str(error))
+    if reason := refusal(case.job, case.trainer, case.layout):
+        return Prediction(predicted_reason=reason, predicted_profile=case.trainer.name)
+    estimate = CostModel(case.job, case.trainer).estimate(case.layout)
+    memory, capacity = estimate.memory, case.job.hardware.device.memory_bytes
+    fits = memory.total <= capacity
+    return Prediction(
+        predicted_step_time_s=estimate.step_time,
+        predicted_peak_memory_gib=memory.total / GIB,
+        predicted_status=Status.OK if fits else Status.OOM,
+        predicted_reason=""
+        if fits
+        else f"stage {estimate.fullest_stage} needs {readable(memory.total)} of {readable(capacity)}",
+        predicted_allocated_gib=memory.allocated / GIB,
+        predicted_reserved_gib=reserved_bytes(case.job, case.trainer, memory) / GIB,
+        predicted_profile=case.trainer.name,
+    )

@@ -1,0 +1,121 @@
+"""Reads a CSV file however a spreadsheet saved it."""
+
+import codecs
+import csv
+import io
+import math
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpsearch.core.errors import InputError
+
+_DELIMITERS = ",;\t|"
+_MOST_TITLE_ROWS = 20
+_LARGEST_FILE = 2**28
+_UNKNOWN = {"", "nan", "na", "n/a", "#n/a", "null", "-"}
+_FLAGS = dict.fromkeys(("true", "yes", "y", "1", "1.0"), True) | dict.fromkeys(("false", "no", "n", "0", "0.0"), False)
+
+
+@dataclass(frozen=True)
+class Row:
+    """Cells by the name of their column. An empty or absent one reads as None, and a bad one raises InputError."""
+
+    cells: list[str]
+    columns: dict[str, int]
+    decimal_commas: bool  # possible wherever commas do not part the cells
+
+    def text(self, column: str) -> str | None:
+        index = self.columns.get(column, len(self.cells))
+        text = self.cells[index].strip() if index < len(self.cells) else ""
+        return None if text.lower() in _UNKNOWN else text
+
+    def flag(self, column: str) -> bool | None:
+        if (text := self.text(column)) is None:
+            return None
+        if text.lower() not in _FLAGS:
+            raise InputError(f"{column}={text} is not allowed: it must be true or false")
+        return _FLAGS[text.lower()]
+
+    def whole(self, column: str, least: int = 1, most: int = 2**24) -> int | None:
+        value = self._number(column, whole=True)
+        if value is not None and not least <= value <= most:
+            raise InputError(f"{column}={self.text(column)} is not allowed: it must lie between {least} and {most}")
+        return None if value is None else int(value)
+
+    def positive(self, column: str) -> float | None:
+        value = self._number(column, whole=False)
+        if value is not None and value <= 0:
+            raise InputError(f"{column}={self.text(column)} is not allowed: it must be above 0")
+        return value
+
+    def _number(self, column: str, whole: bool) -> float | None:
+        if (text := self.text(column)) is None:
+            return None
+        marks = [(".", ","), (",", ".")] if self.decimal_commas else [(".", ",")]
+        readings = {value for decimal, group in marks if (value := _read(text, decimal, group)) is not None}
+        readings = {value for value in readings if value.is_integer() or not whole}
+        if len(readings) > 1:
+            raise InputError(
+                f"{column}={text} could be {min(readings):g} or {max(readings):g}: write it without a mark"
+            )
+        if not readings:
+            raise InputError(f"{column}={text} is not allowed: it must be a {'whole ' if whole else ''}number")
+        return readings.pop()
+
+
+@dataclass(frozen=True)
+class Sheet:
+    header: list[str]
+    rows: list[Row]
+
+
+def read_sheet(path: Path, required: Collection[str]) -> Sheet:
+    """Its header is the first row that names one of the required columns. Blank rows are dropped."""
+    text = _decoded(path)
+    for delimiter in _DELIMITERS:
+        try:
+            lines = list(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True))
+        except csv.Error as error:
+            raise InputError(f"{path} cannot be read as CSV: {error}.") from None
+        lines = [cells for cells in lines if any(cell.strip() for cell in cells)]
+        for at, header in enumerate(lines[:_MOST_TITLE_ROWS]):
+            names = [column_name(cell) for cell in header]
+            if len(set(names) & set(required)) > 1:
+                if missing := [column for column in required if column not in names]:
+                    raise InputError(f"{path} lacks these columns: {', '.join(missing)}.")
+                if repeated := [name for name in names if name and names.count(name) > 1]:
+                    raise InputError(f"{path} has the column {repeated[0]} twice.")
+                columns = {name: index for index, name in enumerate(names)}
+                return Sheet(header, [Row(cells, columns, delimiter != ",") for cells in lines[at + 1 :]])
+    raise InputError(f"{path} has no header row. It needs the columns {', '.join(required)}.")
+
+
+def column_name(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().lower())
+
+
+def _decoded(path: Path) -> str:
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise InputError(f"{path} is larger than the limit of {_LARGEST_FILE >> 20} MiB.")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
+
+
+def _read(text: str, decimal: str, group: str) -> float | None:
+    if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}([{group}\s']\d{{3}})+([{decimal}]\d*)?", text):
+        text = re.sub(rf"[{group}\s']", "", text)
+    try:
+        value = float(text.replace(decimal, ".")) if group not in text else math.nan
+    except ValueError:
+        return None
+    return value if math.isfinite(value) else None

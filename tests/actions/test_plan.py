@@ -1,0 +1,70 @@
+"""The actions that run no trial."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hpsearch.actions.calibrate import with_own_rates
+from hpsearch.cli import main
+from tests.builders import read_rows, request, train
+
+
+@pytest.fixture(autouse=True)
+def empty_folder_without_gpus(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+def test_a_plan_imports_no_torch_and_starts_no_process():
+    code = "import subprocess, sys, hpsearch.cli; subprocess.Popen.__init__ = None; "
+    code += "sys.exit(hpsearch.cli.main(['action=plan']) or 'torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_each_node_count_gets_the_winner_of_its_own_plan(capsys):
+    job = ["search_config=gpt3/39b", "action=plan", *train(micro_batch_sizes=1)]
+    assert main([*job, *train(num_nodes="[64,1,2]")]) == 0
+    one, two, many = read_rows(Path("results/gpt3/39b/scaling.csv"))
+    assert one["TP"] == "" and one["Reason"] in capsys.readouterr().out
+    assert float(two["Days to Train"]) > float(many["Days to Train"])
+    assert float(many["GPU Hours"]) == pytest.approx(float(many["Days to Train"]) * 24 * 512, rel=1e-4)
+
+    assert main([*job, *train(num_nodes=64)]) == 0
+    winner = read_rows(Path("results/gpt3/39b/candidates.csv"))[0]
+    assert all(many[column] == winner[column] for column in ("TP", "PP", "VP", "Predicted Time per Step"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "words"),
+    [
+        ("null", ["No layout is predicted to be faster"]),
+        ("tp2_pp8_mbs2", ["Stage 7", "pipeline bubble", "activations", "behind", "Difference"]),
+        ("gpt3_7b_16nodes_tp1_pp1_dp128_vp1_mbs8_ckpt0_zero3", ["Refused: needs", "It would fit with"]),
+        ("tp3", ["Refused", "fractional"]),
+        ("tp=1,pp=2,zero=3", ["Refused", "ZeRO stage 3 with a pipeline"]),
+    ],
+)
+def test_explain_says_why_a_layout_wins_loses_or_is_refused(capsys, layout, words):
+    assert main(["search_config=gpt3/7b", "action=explain", f"layout={layout}"]) == 0
+    output = capsys.readouterr().out
+    assert all(word in output for word in words), output
+    assert list(Path().iterdir()) == []
+
+
+@pytest.mark.parametrize("layout", ["tp0", "tp2_tp4", "fast", "tp2_pp2_dp3"])
+def test_a_layout_that_names_nothing_is_bad_input(layout):
+    assert main(["search_config=gpt3/7b", "action=explain", f"layout={layout}"]) == 2
+
+
+def test_this_machine_is_measured_once_and_the_users_own_figure_stays(launcher):
+    asked = request("hardware.link_latency_us=7")
+    assert with_own_rates(asked, None) == asked
+
+    device = with_own_rates(asked, launcher).job.hardware.device
+    typical = asked.job.hardware.device
+    assert device.peak_tflops != typical.peak_tflops and not device.peak_is_known
+    assert (device.memory_gb_per_s, device.link_gb_per_s) != (typical.memory_gb_per_s, typical.link_gb_per_s)
+    assert device.link_latency_us == 7
+    assert with_own_rates(asked, None).job.hardware.device == device

@@ -1,0 +1,104 @@
+import pytest
+
+from hpsearch.cli import main
+from tests.builders import read_rows
+
+ROW = {
+    **{"notes": "mine", "framework": "megatron-lm", "gpu": "A100", "gpu_memory_gb": "80", "gpus_per_node": "8"},
+    **{"num_nodes": "2", "family": "gpt", "num_layers": "32", "hidden_size": "4096", "num_heads": "32"},
+    **{"vocab_size": "51200", "gated_mlp": "false", "seq_length": "2048", "global_batch_size": "64"},
+    **{"precision": "bf16", "flash_attention": "true", "tp": "2", "pp": "2", "dp": "4", "mbs": "1"},
+    **{"zero_stage": "1", "act_ckpt": "none"},
+}
+
+
+def table(*changes, delimiter=",", newline="\n"):
+    rows = [ROW | change for change in changes]
+    return newline.join(delimiter.join(cells) for cells in [rows[0], *(row.values() for row in rows)]) + newline
+
+
+@pytest.fixture
+def predict(tmp_path):
+    def run(text, encoding="utf-8"):
+        (tmp_path / "in.csv").write_bytes(text.encode(encoding))
+        code = main(["action=predict", f"layouts={tmp_path / 'in.csv'}", f"output={tmp_path / 'out.csv'}"])
+        return read_rows(tmp_path / "out.csv") if code == 0 else code
+
+    return run
+
+
+def verdicts(rows):
+    return [{column: cell for column, cell in row.items() if column.startswith("predicted_")} for row in rows]
+
+
+def test_rows_keep_their_cells_and_order_and_a_bad_one_stops_no_other(predict):
+    changes = [
+        {},
+        {"seq_length": "65536"},
+        {"tp": "3"},
+        {"gpu": "Z9"},
+        {"mbs": "1.5"},
+        {"num_layers": ""},
+        {"act_ckpt": "some"},
+        {},
+    ]
+    rows = predict(table(*changes))
+    assert [{column: row[column] for column in ROW} for row in rows] == [ROW | change for change in changes]
+    assert [row["predicted_status"] for row in rows] == ["ok", "oom", *["invalid"] * 5, "ok"]
+    reasons = ["", "stage 0 needs", "fractional", "gpu=Z9", "mbs=1.5", "num_layers is empty", "act_ckpt=some", ""]
+    assert all(reason in row["predicted_reason"] for reason, row in zip(reasons, rows, strict=True))
+    first = rows[0]
+    assert float(first["predicted_allocated_gib"]) < float(first["predicted_peak_memory_gib"]) < 80
+    assert 1.7 < float(first["predicted_step_time_s"]) < 2.6  # 140 to 210 TFLOP/s a GPU
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (table({}, newline="\r\n"), "utf-8-sig"),
+        (table({}, delimiter="\t"), "utf-16"),
+        (table({"notes": "é"}, delimiter=";"), "cp1252"),
+        ("sep=;\n" + table({"gpu_memory_gb": "80,0", "vocab_size": "51.200"}, delimiter=";"), "utf-8"),
+        (table({"flash_attention": "TRUE", "gated_mlp": "FALSE", "precision": "BF16", "act_ckpt": "None"}), "utf-8"),
+        (table({"gpus_per_node": "8.0", "vocab_size": '"51,200"', "mbs": " 1 ", "act_ckpt": "0.0"}), "utf-8"),
+        ("Our layouts\n\n" + table({}, newline="\n\n,,,\n"), "utf-8"),
+        (table({}).replace("num_layers", "Num Layers").replace("tp,", "TP,"), "utf-8"),
+        (table({"dp": "", "family": "", "precision": "", "flash_attention": ""}), "utf-8"),
+        (table({"status": "oom", "step_time_s": "1e9", "peak_memory_gib": "?", "predicted_status": "old"}), "utf-8"),
+    ],
+)
+def test_however_it_is_saved_and_whatever_was_measured_the_prediction_is_the_same(predict, text, encoding):
+    assert verdicts(predict(text, encoding)) == verdicts(predict(table({})))
+
+
+def test_a_number_that_could_be_read_two_ways_is_refused(predict):
+    (row,) = predict(table({"inter_node_gbps_per_node": "1.600"}, delimiter=";"))
+    assert "could be 1.6 or 1600" in row["predicted_reason"]
+
+
+def test_recomputation_costs_time_and_saves_memory_by_degrees(predict):
+    rows = predict(
+        table(*({"act_ckpt": mode, "flash_attention": "false"} for mode in ("none", "selective", "full", "16")))
+    )
+    times, peaks = ([float(row[f"predicted_{figure}"]) for row in rows] for figure in ("step_time_s", "allocated_gib"))
+    assert times[0] < times[1] < times[2] == times[3]
+    assert peaks[0] > peaks[1] > peaks[2] == peaks[3]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "no header"),
+        (table({}).replace("mbs", "size"), "lacks these columns: mbs"),
+        (table({"TP": "2"}), "tp twice"),
+    ],
+)
+def test_a_file_that_is_no_layouts_file_is_bad_input(predict, tmp_path, capsys, text, words):
+    assert predict(text) == 2
+    assert words in capsys.readouterr().err and not (tmp_path / "out.csv").exists()
+
+
+def test_the_input_is_never_overwritten(tmp_path):
+    (tmp_path / "in.csv").write_text(table({}))
+    assert main(["action=predict", f"layouts={tmp_path}/in.csv", f"output={tmp_path}/./in.csv"]) == 2
+    assert (tmp_path / "in.csv").read_text() == table({})

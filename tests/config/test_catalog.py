@@ -1,0 +1,100 @@
+import shutil
+from dataclasses import replace
+
+import pytest
+
+from hpsearch.config import catalog, files
+from hpsearch.config.catalog import find_device, find_trainer
+from hpsearch.core.errors import InputError
+from hpsearch.core.units import GIB
+from tests.builders import LAPTOP, request, train
+
+
+@pytest.mark.parametrize(
+    ("reported", "gib", "name"),
+    [
+        ("Tesla V100-SXM2-16GB", 16, "V100 16GB"),
+        ("Tesla T4", 15, "T4"),
+        ("NVIDIA A10G", 22.5, "A10G"),
+        ("NVIDIA L4", 22.5, "L4"),
+        ("NVIDIA L40S", 45, "L40S"),
+        ("NVIDIA GeForce RTX 4090", 24, "RTX 4090"),
+        ("NVIDIA A100-SXM4-40GB", 40, "A100 40GB"),
+        ("NVIDIA A100-SXM4-80GB", 80, "A100 80GB"),
+        ("NVIDIA A100-PCIE-40GB", 40, "A100 40GB PCIe"),
+        ("NVIDIA A100 80GB PCIe", 80, "A100 80GB PCIe"),
+        ("NVIDIA H100 80GB HBM3", 79.6, "H100 80GB"),
+        ("NVIDIA H100 PCIe", 79.6, "H100 80GB PCIe"),
+        ("NVIDIA H200", 140.4, "H200"),
+        ("NVIDIA GH200 480GB", 95.6, "GH200"),
+        ("NVIDIA B200", 179, "B200"),
+        ("AMD Instinct MI300X", 192, "MI300X"),
+        ("a100", None, "A100 80GB"),
+        ("A100_pcie", None, "A100 80GB PCIe"),
+    ],
+)
+def test_a_card_is_known_by_the_name_that_its_driver_gives(reported, gib, name):
+    assert find_device(reported, gib).name == name
+
+
+@pytest.mark.parametrize(
+    "reported", ["NVIDIA A10", "NVIDIA L40", "NVIDIA H100 NVL", "NVIDIA GB200", "NVIDIA RTX A1000", ""]
+)
+def test_a_card_never_borrows_the_peak_of_a_similar_name(reported):
+    assert find_device(reported) is None
+
+
+def test_an_empty_or_unknown_framework_gets_the_generic_profile():
+    assert find_trainer("Megatron_DeepSpeed").name == "Megatron-DeepSpeed"
+    assert find_trainer(None) == find_trainer("our own") == catalog.load_trainer("generic")
+
+
+def test_a_memory_size_picks_the_variant_that_is_sold_with_it():
+    assert request("search_config=gpt3/7b", *train(gpu_memory_gb=40)).job.hardware.device.memory_gb_per_s == 1555
+
+
+def test_a_card_without_bf16_trains_in_fp16():
+    assert request(machine=replace(LAPTOP, gpu_names=("Tesla T4",), gpu_memory_bytes=15 * GIB)).job.precision == "fp16"
+
+
+@pytest.fixture
+def add_card(tmp_path, monkeypatch):
+    def forget():
+        catalog.load_device.cache_clear()
+        catalog._names.cache_clear()
+
+    monkeypatch.setattr(files, "CONF", shutil.copytree(files.CONF, tmp_path / "conf"))
+    forget()
+    yield (tmp_path / "conf/hardware/Ours.yaml").write_text
+    forget()
+
+
+def test_a_user_adds_a_card_in_four_lines(add_card):
+    add_card("name: Z9\nmemory_gb: 64\npeak_tflops: {bf16: 500}\nmemory_gb_per_s: 2000\n")
+    assert request("hardware=ours").job.hardware.device.peak_tflops == {"bf16": 500}
+    assert find_device("NVIDIA Z9").name == "Z9"
+
+
+def test_a_user_sets_their_network_in_a_file_or_an_argument(add_card):
+    add_card("like: h100\nnetwork_gbps_per_node: 400\n")
+    from_file = request("hardware=ours").job.hardware.device
+    assert from_file == request("hardware=h100", "hardware.network_gbps_per_node=400").job.hardware.device
+    assert from_file.network_gbps_per_node == 400
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("like: h100\nmemory_gb: -1\n", "memory_gb=-1"),
+        ("like: h100\nnetwork_gbps: 400\n", "Did you mean network_gbps_per_node"),
+        ("like: h100\nmemory_gb: 1\nmemory_gb: 2\n", "twice"),
+        ("like: ours\n", "circle"),
+        ("name: Z9\n", "memory_gb is required"),
+        ("like: h100\n\tname: x\n", "not valid YAML"),
+    ],
+)
+def test_a_bad_card_file_is_named_with_its_fault(add_card, text, words):
+    add_card(text)
+    with pytest.raises(InputError, match=words) as caught:
+        request("hardware=ours")
+    assert "ours.yaml" in str(caught.value).lower()
