@@ -1,0 +1,110 @@
+"""Published training runs, and how far the cost model is from each."""
+
+import re
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpsearch.config.layouts import REQUIRED_COLUMNS, Case, read_case
+from hpsearch.config.spreadsheet import Row, read_sheet
+from hpsearch.core.units import GIB
+from hpsearch.plan.cost import CostModel
+from hpsearch.plan.memory import reserved_bytes
+from hpsearch.plan.rules import refusal
+
+# Each file of the training schema, and its short name.
+FILES = {
+    "vtrain_a100_multi_node": "vtrain multi-node",
+    "megatron_papers_a100": "megatron_papers",
+    "bloom_a100": "bloom",
+    "internlm_a100": "internlm",
+    "zero_bubble_a100": "zero_bubble",
+    "dgxc_h100": "dgxc",
+    "simumax_b200": "simumax",
+    "mosaic_fsdp": "mosaic",
+    "vtrain_a100_single_node": "vtrain single-node",
+    "nanotron_h100": "nanotron",
+    "nemo_launcher_a100": "nemo_launcher",
+    "dlperf_v100": "dlperf",
+    "sailor_gh200": "sailor",
+}
+_SPLIT_BY_PRECISION = ("dgxc", "mosaic")
+
+
+@dataclass(frozen=True)
+class Run:
+    file: str
+    row: Row
+    case: Case
+
+    @property
+    def group(self) -> tuple[str, str | None]:
+        return self.file, self.row.text("group")
+
+    @property
+    def fitted(self) -> bool:
+        """Whether it really fitted in memory."""
+        return self.row.text("status") == "ok"
+
+    @property
+    def valid(self) -> bool:
+        return refusal(self.case.job, self.case.trainer, self.case.layout) is None
+
+
+@dataclass(frozen=True)
+class Observation:
+    run: Run
+    quantity: (
+        str  # "time", "allocated", "reserved", or "capacity": the device's memory, which the run did or did not exceed
+    )
+    value: float
+
+    @property
+    def label(self) -> str:
+        if self.quantity != "time":
+            return f"{self.run.file}, {self.quantity}"
+        return (
+            f"{self.run.file}, {self.run.case.job.precision}" if self.run.file in _SPLIT_BY_PRECISION else self.run.file
+        )
+
+    def predict(self, case: Case) -> float:
+        cost = CostModel(case.job, case.trainer)
+        if self.quantity == "time":
+            return cost.estimate(case.layout).step_time
+        if self.quantity == "capacity":  # any need on the right side of it is no error
+            return (max if self.run.fitted else min)(cost.fullest(case.layout)[1].total / GIB, self.value)
+        # nanotron logs its first rank only.
+        memory = cost.stage_memory(case.layout, 0) if self.run.file == "nanotron" else cost.fullest(case.layout)[1]
+        return (
+            memory.allocated if self.quantity == "allocated" else reserved_bytes(case.job, case.trainer, memory)
+        ) / GIB
+
+
+def read_runs(folder: Path) -> list[Run]:
+    sheets = {name: read_sheet(folder / f"{file}.csv", REQUIRED_COLUMNS) for file, name in FILES.items()}
+    return [Run(name, row, read_case(row)) for name, sheet in sheets.items() for row in sheet.rows]
+
+
+def observations(runs: Iterable[Run]) -> list[Observation]:
+    """Every step time, and every peak that is known to be allocated or reserved memory."""
+    found = []
+    for run in runs:
+        if not run.fitted or not run.valid:
+            continue
+        if seconds := run.row.positive("step_time_s"):
+            found.append(Observation(run, "time", seconds))
+        kind, peak = run.row.text("peak_memory_kind"), run.row.positive("peak_memory_gib")
+        if peak and kind in ("allocated", "reserved"):
+            found.append(Observation(run, kind, peak))
+        if noted := re.search(r"\breserved_gib=([\d.]+)", run.row.text("notes") or ""):
+            found.append(Observation(run, "reserved", float(noted[1])))
+    return found
+
+
+def median_errors(pairs: Iterable[tuple[Observation, float]]) -> dict[str, float]:
+    """For each label, the median absolute error of the predictions, in percent."""
+    errors: dict[str, list[float]] = {}
+    for observation, predicted in pairs:
+        errors.setdefault(observation.label, []).append(100 * abs(predicted / observation.value - 1))
+    return {label: statistics.median(values) for label, values in errors.items()}

@@ -1,0 +1,71 @@
+"""The memory model against traces of the built-in engine: python benchmarks/traced_memory.py [--layouts N] [--seed S]
+
+Each case is a random valid layout of a real model on a random cluster, at a random checkpoint count. To keep the
+traces short, models are cut to at most 16 layers, which only makes their ends, the hard part, weigh more.
+"""
+
+import argparse
+import random
+import statistics
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from hpsearch.config.catalog import load_device, load_trainer
+from hpsearch.core.hardware import Hardware
+from hpsearch.core.job import Job
+from hpsearch.core.layout import Layout
+from hpsearch.core.request import Space, TrialLimits
+from hpsearch.core.trial import Source
+from hpsearch.engines.pytorch import TorchEngine
+from hpsearch.launchers.local import LocalLauncher
+from hpsearch.models import FAMILIES, SEARCHABLE
+from hpsearch.plan.planner import Plan, with_checkpoints
+
+
+def draw(chance: random.Random) -> tuple[Plan, Layout]:
+    model = FAMILIES[chance.choice(SEARCHABLE)].shape_of_size(chance.choice([0.126, 1.3, 7, 20, 70, 175]) * 1e9)
+    model = replace(model, num_layers=min(model.num_layers, chance.choice([10, 12, 16])))
+    hardware = Hardware(load_device("a100"), chance.choice([1, 2, 8]), 8)
+    job = Job(model, hardware, chance.choice([64, 256]), chance.choice(["bf16", "bf16", "fp16", "fp32"]))
+    space = Space(tp=(chance.choice([1, 1, 2, 4]),), pp=(chance.choice([1, 1, 2, 4]),), mbs=(1, 2, 4, 8))
+    plan = Plan(job, load_trainer("torch"), space)
+    if not plan.bases:
+        return draw(chance)
+    base = chance.choice(plan.bases)
+    return plan, with_checkpoints(base, chance.choice(plan.counts(base)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layouts", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    chance = random.Random(arguments.seed)
+    cases = [draw(chance) for _ in range(arguments.layouts)]
+
+    with tempfile.TemporaryDirectory() as folder, LocalLauncher() as launcher, ThreadPoolExecutor(2) as pool:
+
+        def error(number: int) -> float:
+            plan, layout = cases[number]
+            estimate = plan.estimate(layout)
+            engine = TorchEngine(plan.job, Source.TRACED, TrialLimits(), launcher)
+            outcome = engine.run(layout, estimate, Path(folder, str(number)))
+            assert outcome.allocated_bytes, outcome.message
+            return estimate.memory.allocated / outcome.allocated_bytes - 1
+
+        errors = list(pool.map(error, range(len(cases))))
+
+    sizes = [abs(value) for value in errors]
+    within = sum(size <= 0.05 for size in sizes)
+    print(f"median error {statistics.median(sizes):.2%}, worst {max(sizes):.1%}, {within} of {len(sizes)} within 5%")
+    for value, (plan, layout) in sorted(zip(errors, cases, strict=True), key=lambda pair: -abs(pair[0]))[:5]:
+        model = plan.job.model
+        print(
+            f"{value:+.1%}  {model.family} {model.num_layers} x {model.hidden_size} {plan.job.precision} {layout.name}"
+        )
+
+
+if __name__ == "__main__":
+    main()
