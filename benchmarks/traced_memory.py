@@ -16,8 +16,8 @@ from hpsearch.config.catalog import load_device, load_trainer
 from hpsearch.core.hardware import Hardware
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
-from hpsearch.core.request import Space, TrialLimits
-from hpsearch.core.trial import Source
+from hpsearch.core.request import Space, TrialSettings
+from hpsearch.core.trial import Order, Source
 from hpsearch.engines.pytorch import TorchEngine
 from hpsearch.launchers.local import LocalLauncher
 from hpsearch.models import FAMILIES, SEARCHABLE
@@ -50,8 +50,8 @@ def main() -> None:
         def error(number: int) -> float:
             plan, layout = cases[number]
             estimate = plan.estimate(layout)
-            engine = TorchEngine(plan.job, Source.TRACED, TrialLimits(), launcher)
-            outcome = engine.run(layout, estimate, Path(folder, str(number)))
+            engine = TorchEngine(plan.job, Source.TRACED, TrialSettings(), launcher)
+            outcome = engine.run(Order(layout), estimate, Path(folder, str(number)))
             assert outcome.allocated_bytes, outcome.message
             return estimate.memory.allocated / outcome.allocated_bytes - 1
 

@@ -5,10 +5,10 @@ defaults:
   - cluster: local
   - engine: torch
 
-action: search             # search, plan, explain, predict, report
+action: search             # search, plan, explain, predict, profile, report
 strategy: guided           # guided, grid, tpe
 base_results_dir: results
-layout: null               # what action=explain is asked about, such as tp2_pp4_mbs1
+layout: null               # what action=explain or profile is about, such as tp2_pp4_mbs1
 layouts: null              # the CSV that action=predict reads
 output: null               # and the one that it writes
 search_config_value: null  # the chosen search_config, for interpolations
@@ -17,8 +17,9 @@ hardware:                  # hardware=NAME sets card; further keys replace those
   card: ${search_config.default_hardware}
 
 trials:
-  mode: auto               # auto, full, trace
+  mode: auto               # auto, full, slice, trace
   stall_seconds: 300       # a trial that starts no micro-batch for this long is ended
+  tolerance: 0.02          # timing stops at this relative standard error; 0 runs max_steps_per_run
   retry_failed: false      # run again what ended in error, timeout or host_oom
 
 search_config:

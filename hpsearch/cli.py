@@ -20,9 +20,9 @@ Usage: hpsearch [KEY=VALUE ...]      (in a checkout: python main.py ...)
   hpsearch search_config=gpt3/7b action=explain layout=tp2_pp4_mbs1
 
   search_config     gpt3/SIZE or llama/SIZE: a preset, or any size such as 13b
-  action            search, plan, explain, predict, report
+  action            search, plan, explain, predict, profile, report
   hardware          auto, local, or a card such as a100 or h100
-  trials.mode       auto, full, trace
+  trials.mode       auto, full, slice, trace
   strategy          guided, grid, tpe
   base_results_dir  results
 
@@ -43,12 +43,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_code
     except KeyboardInterrupt:
-        print("\nInterrupted. Finished trials are kept, and the same command resumes.", file=sys.stderr)
+        print("\nInterrupted. Any finished trials are kept, and the same command resumes.", file=sys.stderr)
         return _INTERRUPTED
     except BrokenPipeError:  # as under `| head`
         return HpsearchError.exit_code
     except OSError as error:
-        print(f"error: {error}. Stored trials are kept, and the same command resumes.", file=sys.stderr)
+        print(f"error: {error}. Nothing that was stored is lost.", file=sys.stderr)
         return HpsearchError.exit_code
     finally:
         signal.signal(signal.SIGTERM, previous)
@@ -66,13 +66,17 @@ def _run(arguments: Sequence[str]) -> None:
     if settings.action == "predict":
         from hpsearch.actions import predict
 
-        return predict.run(settings.layouts, settings.output)
+        return predict.run(settings.layouts, settings.output, given)
     request = build_request(settings, given, detect_machine())
     node_counts = settings.search_config.train_settings.num_nodes
     if settings.action == "explain":
         from hpsearch.actions import explain
 
         return explain.run(request, settings.layout)
+    if settings.action == "profile":
+        from hpsearch.actions import profile
+
+        return profile.run(request, settings.layout)
     if settings.action == "plan":
         from hpsearch.actions import plan, scale
 

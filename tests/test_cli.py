@@ -1,5 +1,6 @@
 """The command, from arguments to files and exit codes."""
 
+import json
 import os
 import shutil
 import signal
@@ -90,6 +91,31 @@ def test_weaker_evidence_moves_the_measurements_aside_and_says_what_it_is(search
     assert "earlier" in output and "No time was measured" in output
 
 
+def test_one_device_ranks_layouts_for_any_node_count_from_the_same_slices(capsys):
+    job = [*TOY, *train(global_batch_size=16, micro_batch_sizes=1, tensor_parallel_sizes=[1, 2], max_steps_per_run=4)]
+    for nodes in (2, 4):
+        assert main([*job, *train(num_nodes=nodes)]) == 0
+        rows = read_rows(SUMMARY.with_name(f"final_summary_{nodes}nodes.csv"))
+        assert {(row["Source"], row["Nodes"]) for row in rows} == {("profiled", str(nodes))}
+        assert all(row["Time per Step"] != row["Predicted Time per Step"] for row in rows)
+    output = capsys.readouterr().out
+    assert output.count("ms a layer") == 2 and "No layout was run whole" in output
+
+
+@pytest.mark.parametrize(("zero_stage", "reductions"), [(0, 1), (2, 2)])
+def test_a_profile_shows_that_only_zero_2_reduces_gradients_for_every_micro_batch(zero_stage, reductions):
+    assert main([*TOY, "action=profile", f"layout=dp2_mbs1_zero{zero_stage}"]) == 0
+    (trace,) = FOLDER.glob("profiles/*/rank1.trace.json")
+    names = [event["name"] for event in json.loads(trace.read_text())["traceEvents"]]
+    assert names.count("FSDP::post_backward_reduce (layers.0)") == reductions
+    assert not (FOLDER / "final_result").exists()
+
+
+def test_a_ranking_that_a_limit_cut_short_says_so(capsys):
+    assert main([*GRID, *train(limit_search_runs=1)]) == 0
+    assert "unfinished" in capsys.readouterr().out
+
+
 def test_a_plan_never_touches_the_final_result(searched):
     before = contents(FOLDER / "final_result")
     assert main(["action=plan", *train(seq_length=32)]) == 0
@@ -121,6 +147,9 @@ def test_without_a_winner_no_earlier_one_looks_current(searched, capsys, change,
         (["search_config=gpt3/huge"], ["gpt3/huge", "gpt3/175b"]),
         (["search_config=gpt3/0b"], ["model_size_in_b", "greater than 0"]),
         (["hardware=a1000"], ["hardware=a1000", "Did you mean a100"]),
+        (["hardware="], ["hardware=", "h100"]),
+        (["layout=tp2"], ["layout", "action=explain"]),
+        (["action=predict", "hardware=h100"], ["hardware is not allowed"]),
         (["hardware.memory=3"], ["hardware.memory", "memory_gb"]),
         (["strategy=best"], ["strategy='best'", "'guided'"]),
         (["engine=other"], ["engine=other", "torch"]),

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from hpsearch.cli import main
-from hpsearch.core.request import TrialLimits
-from hpsearch.core.trial import Source, Status
+from hpsearch.core.request import TrialSettings
+from hpsearch.core.trial import Order, Source, Status
 from hpsearch.engines.pytorch import TorchEngine
 from tests.builders import GPT_7B, LLAMA_8B, job, layout, plan, read_rows, spec
 from tests.worker.ranks import losses_and_norms, run_probe, run_trial, single_process
@@ -53,8 +53,8 @@ def test_traced_memory_is_within_3_percent_of_the_allocators(launcher, tmp_path,
 
 def test_a_real_oom_under_a_cap_is_an_oom(launcher, tmp_path):
     capped, shape = job(SMALL_GPT, gpus=1, batch=32, memory_gb=4), layout(mbs=32)
-    engine = TorchEngine(capped, Source.MEASURED, TrialLimits(), launcher)
-    assert engine.run(shape, plan(capped).estimate(shape), tmp_path).status is Status.OOM
+    engine = TorchEngine(capped, Source.MEASURED, TrialSettings(), launcher)
+    assert engine.run(Order(shape), plan(capped).estimate(shape), tmp_path).status is Status.OOM
 
 
 def test_a_search_records_the_gpus_readings(tmp_path):

@@ -19,3 +19,5 @@ host_us_per_collective: 300
 host_us_per_send: 300
 reduces_in_fp32: true
 dp_overlaps_pipeline: false
+gpipe_when_short: true
+attention_on_any_card: true

@@ -36,7 +36,7 @@ def with_own_rates(request: Request, launcher: Launcher | None) -> Request:
                 ranks=ranks,
                 max_seconds=_MOST_SECONDS,
                 stall_seconds=_MOST_SECONDS,
-                share_imports=device.kind == "cpu",
+                share_imports=device.kind == "cpu",  # a GPU has the time to import, and no second try is made
             )
         )
         rates = _kept(folder)

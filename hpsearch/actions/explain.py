@@ -19,17 +19,10 @@ def run(request: Request, knobs: dict[str, int]) -> None:
     show_job(request)
     request = with_own_rates(request, launcher=None)
     plan = Plan(request.job, request.trainer, request.space)
-    asked = Plan(request.job, request.trainer, _pinned(request.space, knobs)) if knobs else plan
-    matching = [row for row in asked.candidates if knobs.get("dp", row.layout.dp) == row.layout.dp or not row.layout.dp]
-    if not matching:
-        gpus = request.job.hardware.world_size
-        raise InputError(f"layout has dp{knobs['dp']}, which is not allowed: TP x PP x CP x DP must be {gpus}.")
-    chosen = matching[0]
+    chosen = named_layout(request, knobs)
     if chosen.status is Status.INVALID:
         say(f"\nRefused: {chosen.reason}.", "bold")
         return
-    if chosen.status is Status.OOM:
-        chosen = min(matching, key=lambda row: row.estimate.memory.total if row.estimate else float("inf"))
 
     say(f"\n{chosen.layout.name}: {describe_layout(chosen.layout)}", "bold")
     stages = range(chosen.layout.pp)
@@ -37,6 +30,18 @@ def run(request: Request, knobs: dict[str, int]) -> None:
     show_stages(chosen.layout, times, [plan.cost.stage_memory(chosen.layout, stage) for stage in stages])
     _show_verdict(plan, chosen)
     say(f"Nothing was run: every figure is predicted, for {request.trainer.name}.")
+
+
+def named_layout(request: Request, knobs: dict[str, int]) -> Candidate:
+    """The fastest with these knobs that fits; or else the leanest; or else one that is invalid."""
+    rows = Plan(request.job, request.trainer, _pinned(request.space, knobs)).candidates
+    matching = [row for row in rows if knobs.get("dp", row.layout.dp) == row.layout.dp or not row.layout.dp]
+    if not matching:
+        gpus = request.job.hardware.world_size
+        raise InputError(f"layout has dp{knobs['dp']}, but no sizes that are allowed make TP x PP x CP x DP = {gpus}.")
+    if matching[0].status is Status.OOM:
+        return min(matching, key=lambda row: row.estimate.memory.total if row.estimate else float("inf"))
+    return matching[0]
 
 
 def _pinned(space: Space, knobs: dict[str, int]) -> Space:

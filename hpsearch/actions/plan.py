@@ -7,7 +7,7 @@ from hpsearch.core.errors import NoWinnerError
 from hpsearch.core.request import Request
 from hpsearch.core.trial import Status
 from hpsearch.core.units import GIB, counted
-from hpsearch.plan.advice import why_nothing_fits
+from hpsearch.plan.advice import awkward_batch, why_nothing_fits
 from hpsearch.plan.planner import Plan
 from hpsearch.report.configs import write_base_config
 from hpsearch.report.folder import ResultsFolder
@@ -37,8 +37,9 @@ def run(request: Request) -> None:
 
 
 def write_plan(request: Request, plan: Plan, folder: ResultsFolder) -> None:
-    if earlier := folder.claim([folder.base_config, folder.candidates], fingerprint(job_identity(request.job))):
-        say(f"Moved the plan of a different job to {earlier}.")
+    owner = fingerprint(job_identity(request.job) | {"trainer": request.trainer.name})
+    if earlier := folder.claim([folder.base_config, folder.candidates], owner):
+        say(f"Moved the plan of a different job or trainer to {earlier}.")
     write_base_config(folder.base_config, request)
     write_candidates(folder.candidates, plan.candidates)
     tally = Counter(candidate.status for candidate in plan.candidates)
@@ -46,3 +47,5 @@ def write_plan(request: Request, plan: Plan, folder: ResultsFolder) -> None:
         f"Planned {counted(len(plan.candidates), 'layout')}: {tally[Status.OK]:,} predicted to fit, "
         f"{tally[Status.OOM]:,} too large, {tally[Status.INVALID]:,} invalid."
     )
+    if advice := awkward_batch(plan):
+        say(advice)

@@ -1,10 +1,12 @@
 """action=predict: the cost model's verdict on each row of a layouts file."""
 
+import os
 from collections import Counter
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from hpsearch.config.layouts import REQUIRED_COLUMNS, read_case
+from hpsearch.config.layouts import LAYOUT_COLUMNS, REQUIRED_COLUMNS, read_case
 from hpsearch.config.spreadsheet import Row, column_name, read_sheet
 from hpsearch.core.errors import InputError
 from hpsearch.core.trial import Status
@@ -28,12 +30,14 @@ class Prediction(NamedTuple):
     predicted_profile: str = ""
 
 
-def run(layouts: Path | None, output: Path | None) -> None:
+def run(layouts: Path | None, output: Path | None, typed_keys: Collection[str]) -> None:
+    if unused := [key for key in typed_keys if key.startswith(("hardware", "engine", "search_config"))]:
+        raise InputError(f"{unused[0]} is not allowed with action=predict, which takes everything from each row.")
     if layouts is None or output is None:
         raise InputError("action=predict needs layouts=IN.csv and output=OUT.csv.")
     sheet = read_sheet(layouts, REQUIRED_COLUMNS)
-    if output.is_dir() or (output.exists() and output.samefile(layouts)):
-        raise InputError(f"output={output} is not allowed: it must be a file, and not the layouts file itself.")
+    if os.path.realpath(output) == os.path.realpath(layouts):
+        raise InputError(f"output={output} is not allowed: it is the layouts file itself.")
     predictions = [predict(row) for row in sheet.rows]
 
     width = len(sheet.header)
@@ -50,6 +54,8 @@ def run(layouts: Path | None, output: Path | None) -> None:
     except OSError as error:
         raise InputError(f"Cannot write output={output}: {error.strerror}.") from None
 
+    if absent := [column for column in LAYOUT_COLUMNS if column not in map(column_name, sheet.header)]:
+        say(f"The file has no {', '.join(absent)} column, so no row uses that.")
     tally = Counter(prediction.predicted_status for prediction in predictions)
     counts = ", ".join(f"{tally[status]:,} {status}" for status in (Status.OK, Status.OOM, Status.INVALID))
     say(f"Predicted {counted(len(rows), 'row')}: {counts}. Nothing was run. Wrote {output}")
@@ -70,7 +76,7 @@ def predict(row: Row) -> Prediction:
         predicted_step_time_s=estimate.step_time,
         predicted_peak_memory_gib=memory.total / GIB,
         predicted_status=Status.OK if fits else Status.OOM,
-        predicted_reason=""
+        predicted_reason=case.caveat
         if fits
         else f"stage {estimate.fullest_stage} needs {readable(memory.total)} of {readable(capacity)}",
         predicted_allocated_gib=memory.allocated / GIB,

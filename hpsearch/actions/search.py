@@ -8,10 +8,9 @@ from hpsearch.actions.calibrate import with_own_rates
 from hpsearch.actions.plan import write_plan
 from hpsearch.core.errors import InputError, NoWinnerError
 from hpsearch.core.hardware import Machine
-from hpsearch.core.layout import Layout
 from hpsearch.core.request import Request
-from hpsearch.core.result import Ranking, Result
-from hpsearch.core.trial import Outcome, Source
+from hpsearch.core.result import Ranking
+from hpsearch.core.trial import Order, Outcome, Source, Trial
 from hpsearch.core.units import GIB, counted
 from hpsearch.engines import pytorch
 from hpsearch.launchers.launch import Launcher
@@ -20,40 +19,48 @@ from hpsearch.plan.advice import why_nothing_fits
 from hpsearch.plan.planner import Plan
 from hpsearch.report.configs import write_optimal_config
 from hpsearch.report.folder import ResultsFolder
+from hpsearch.report.progress import LiveProgress, slice_name
 from hpsearch.report.tables import write_failures, write_summary
-from hpsearch.report.terminal import LiveProgress, say, show_files, show_job, show_ranking
+from hpsearch.report.terminal import say, show_files, show_job, show_ranking
 from hpsearch.search.evidence import choose_source
-from hpsearch.search.identity import fingerprint, search_identity
-from hpsearch.search.loop import Search, stored_results
+from hpsearch.search.identity import fingerprint, search_identity, trial_identity
+from hpsearch.search.loop import Search, device_hours, stored_trials
 from hpsearch.search.memory import TOO_LARGE
+from hpsearch.search.methods import Method, method_for
 from hpsearch.search.ranking import rank
 from hpsearch.search.store import STORE_FILE, Store
-from hpsearch.search.strategies import STRATEGIES, confirming
 
 _MOST_TRACES_AT_ONCE = 4
 _BYTES_PER_TRACE = GIB
+_WHAT_RUNS = {
+    Source.MEASURED: "Each trial runs its layout on every rank.",
+    Source.PROFILED: "One rank's share of a few layers is timed; communication and memory are predicted.",
+    Source.TRACED: "Memory is observed on fake tensors, and time is only predicted.",
+}
 
 
 def run(request: Request, *, new_trials: bool = True) -> None:
     source, why = choose_source(request.mode, request.job.hardware, request.machine)
-    identity = search_identity(request.job, source, pytorch.NAME, pytorch.versions())
+    identity = search_identity(request.job, source, pytorch.identity(request.trial_settings))
     folder = ResultsFolder(request)
     if not new_trials and not (folder.root / STORE_FILE).exists():
         raise InputError(f"action=report found no stored trials in {folder.root}. Run the search first.")
     show_job(request)
     with folder.locked(), LocalLauncher() as launcher:
-        store = Store(folder.root, identity)
+        store = Store(folder.root, trial_identity(identity))
         if not new_trials and not store.trials():
             raise InputError(f"action=report found no trials of this job in {folder.root}. Repeat its arguments.")
         request = with_own_rates(request, launcher if new_trials else None)
         plan = Plan(request.job, request.trainer, request.space)
+        method = method_for(plan, source, request.strategy, request.search_limits.top_n)
         session = _Session(request, plan, source, folder, identity)
-        results = stored_results(plan, source, store, retry_failed=request.retry_failed and new_trials)
+        trials = stored_trials(store, method, retry_failed=request.retry_failed and new_trials)
         session.claim_outputs()
         if new_trials and plan.bases:
-            _announce(source, why, len(results))
-            session.search(store, launcher, results)
-        session.conclude(rank(plan, source, results, request.search_limits.top_n))
+            _announce(source, why, len(trials))
+            session.search(method, store, launcher, trials)
+        ranking = rank(plan, source, method.results(trials), request.search_limits.top_n)
+        session.conclude(ranking, untried=method.orders(trials, request.search_limits.max_trials))
 
 
 @dataclass(frozen=True)
@@ -72,29 +79,32 @@ class _Session:
         ):
             say(f"Moved the results of a different search to {earlier}.")
 
-    def search(self, store: Store, launcher: Launcher, results: list[Result]) -> None:
-        request, measuring = self.request, self.source is Source.MEASURED
-        engine = pytorch.TorchEngine(request.job, self.source, request.trial_limits, launcher)
+    def search(self, method: Method, store: Store, launcher: Launcher, trials: list[Trial]) -> None:
+        request, slicing = self.request, self.source is Source.PROFILED
+        engine = pytorch.TorchEngine(request.job, self.source, request.trial_settings, launcher)
 
-        def run_trial(layout: Layout) -> Outcome:
-            logs = self.folder.logs / request.config_name(layout.name)
+        def run_trial(order: Order) -> Outcome:
+            layout = order.layout
+            logs = self.folder.logs / (slice_name(layout) if slicing else request.config_name(layout.name))
             self.folder.claim([logs], fingerprint(self.identity))
-            return engine.run(layout, self.plan.estimate(layout), logs)
+            if earlier_runs := sum(trial.layout == layout for trial in trials):
+                logs /= f"run{earlier_runs + 1}"
+            return engine.run(order, None if slicing else self.plan.estimate(layout), logs)
 
-        with LiveProgress() as progress:
+        with LiveProgress(self.source) as progress:
             stop = Search(
-                plan=self.plan,
-                source=self.source,
-                strategy=STRATEGIES[request.strategy] if measuring else confirming(request.search_limits.top_n),
+                method=method,
                 limits=request.search_limits,
                 store=store,
                 run_trial=run_trial,
                 progress=progress,
-                at_once=1 if measuring else _traces_at_once(request.machine),
-            ).run(results)
-        say(f"Stopped after {counted(len(results), 'trial')}: {stop}.")
+                at_once=_traces_at_once(request.machine) if self.source is Source.TRACED else 1,
+            ).run(trials)
+        on_gpus = request.job.hardware.device.kind == "cuda" and self.source is not Source.TRACED
+        cost = f" and {device_hours(trials):.3g} GPU-hours" if on_gpus else ""
+        say(f"Stopped after {counted(len(trials), 'trial')}{cost}: {stop}.")
 
-    def conclude(self, ranking: Ranking) -> None:
+    def conclude(self, ranking: Ranking, untried: list[Order]) -> None:
         request, folder = self.request, self.folder
         write_failures(folder.failures, request, ranking.failed)
         if not ranking.ranked:
@@ -102,18 +112,22 @@ class _Session:
                 say(f"Moved the earlier winner to {earlier}.")
             raise NoWinnerError(_why_no_winner(self.plan, ranking, folder))
         write_summary(folder.summary, request, ranking.ranked)
-        engine = {"name": self.identity["engine"], "versions": self.identity["versions"]}
+        engine = self.identity["engine"]
         write_optimal_config(folder.optimal_config, request, ranking.ranked[0], engine, fingerprint(self.identity))
         show_ranking(request, ranking)
+        if untried:
+            next_up = slice_name(untried[0].layout) if self.source is Source.PROFILED else untried[0].layout.name
+            say(
+                f"This ranking is unfinished, and row 1 may change: {next_up} is next. Raise the limit to go on.",
+                "bold",
+            )
         failures = [folder.failures] if ranking.failed else []
         show_files([folder.summary, folder.optimal_config, *failures, folder.candidates])
 
 
 def _announce(source: Source, why: str, stored: int) -> None:
-    if source is Source.MEASURED:
-        say(f"Evidence: measured, since {why}.")
-    else:
-        say(f"Evidence: traced, since {why}. Memory is observed on fake tensors, and time is only predicted.")
+    say(f"Evidence: {source}, since {why}. {_WHAT_RUNS[source]}")
+    if source is not Source.MEASURED:
         say("Only a job that fits one machine can be measured: run it there with hardware=local.")
     if stored:
         say(f"Resuming after {counted(stored, 'stored trial')}.")

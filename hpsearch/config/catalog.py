@@ -1,5 +1,6 @@
 """The devices of conf/hardware/ and the trainers of conf/trainer/."""
 
+import re
 from functools import cache
 
 from hpsearch.config.files import options, read_option, validated
@@ -26,12 +27,17 @@ def find_trainer(framework: str | None) -> Trainer:
 
 
 def find_device(reported_name: str, memory_gb: float | None = None) -> Device | None:
-    """The card that a driver or a table calls so. Of its variants, the nearest in memory, or else the largest."""
+    """The card that goes by a name. Of its variants, the nearest in memory, the one named or the largest."""
     if "_" in reported_name and reported_name.lower() in _names("hardware"):
         return load_device(reported_name.lower())
     devices = [load_device(name) for name in _names("hardware")]
     matches = [device for device in devices if device.is_called(reported_name)]
-    return min(matches, key=lambda device: abs(device.memory_gb - (memory_gb or 1e6)), default=None)
+    named = [device for device in matches if re.search(rf"\b{device.memory_gb:g} ?GB", reported_name, re.IGNORECASE)]
+    return min(
+        matches if memory_gb or not named else named,
+        key=lambda device: abs(device.memory_gb - (memory_gb or 1e6)),
+        default=None,
+    )
 
 
 @cache

@@ -27,7 +27,7 @@ def options(group: str) -> dict[str, Path]:
 def read_option(group: str, name: str, key: str, also_allowed: Iterable[str] = ()) -> dict[str, Any]:
     """The keys of one file, over those of the file that its `like` names. `key` is what the user chose it with."""
     available, content, seen = options(group), dict[str, Any](), list[Path]()
-    while name:
+    while name or not seen:
         if name.lower() not in available:
             raise unknown_choice(key, name, [*also_allowed, *available])
         path = available[name.lower()]

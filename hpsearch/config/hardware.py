@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import asdict, replace
+from typing import Any
 
 from hpsearch.config.catalog import find_device, load_device
 from hpsearch.config.files import validated
@@ -35,7 +36,9 @@ def resolve_hardware(settings: Settings, machine: Machine, typed: Collection[str
         notes.append(f"No GPU was found, so {device.name} is assumed. To plan for another card: hardware=h100.")
     else:
         device = _with_memory(load_device(card), memory_gb)
-    changes = ({"memory_gb": memory_gb} if memory_gb else {}) | (settings.hardware.model_extra or {})
+    changes: dict[str, Any] = ({"memory_gb": memory_gb} if memory_gb else {}) | (settings.hardware.model_extra or {})
+    if isinstance(peaks := changes.get("peak_tflops"), dict):
+        changes["peak_tflops"] = device.peak_tflops | peaks
     return Hardware(validated(Device, asdict(device) | changes, "hardware."), nodes, gpus)
 
 

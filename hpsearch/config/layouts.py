@@ -22,6 +22,7 @@ REQUIRED_COLUMNS = (
     *("gpu", "gpus_per_node", "num_nodes"),
     *("num_layers", "hidden_size", "num_heads", "seq_length", "global_batch_size", "mbs"),
 )
+LAYOUT_COLUMNS = ("tp", "pp", "zero_stage", "act_ckpt")  # optional, but seldom left out on purpose
 _PRECISIONS: dict[str, Precision] = {name: name for name in get_args(Precision)}
 _PRECISIONS |= {"float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 
@@ -31,6 +32,7 @@ class Case:
     job: Job
     trainer: Trainer
     layout: Layout
+    caveat: str = ""
 
 
 def read_case(row: Row) -> Case:
@@ -49,7 +51,9 @@ def read_case(row: Row) -> Case:
         precision=choose_precision(_PRECISIONS[precision.lower()] if precision else None, device, trainer, "precision"),
         flash_attention=_or(row.flag("flash_attention"), device.flash_attention),
     )
-    return Case(job, trainer, _layout(row, job, trainer))
+    named = (row.text("family") or "gpt").lower()
+    caveat = "" if named in ("gpt", *FAMILIES) else f"family={named} is modelled as a dense {job.model.family}"
+    return Case(job, trainer, _layout(row, job, trainer), caveat)
 
 
 def _device(row: Row) -> Device:

@@ -9,6 +9,7 @@ from hpsearch.core.errors import InputError
 from hpsearch.core.job import ModelSpec
 from hpsearch.models import FAMILIES, architecture_of
 from hpsearch.models.family import affordable_parameters
+from hpsearch.plan.space import divisors
 
 _SHAPE_KEYS = ("num_layers", "hidden_size", "ffn_hidden_size", "num_heads", "num_kv_heads", "vocab_size", "seq_length")
 
@@ -53,7 +54,9 @@ def check_shape(model: ModelSpec) -> None:
 def _dependent_keys(shape: ModelSpec, given: dict[str, int]) -> dict[str, int]:
     """Keeps a shape's proportions where the user changed what they depend on."""
     hidden = given.get("hidden_size", shape.hidden_size)
-    heads = given.get("num_heads", max(hidden // shape.head_dim, 1))
+    heads = given.get("num_heads") or min(
+        divisors(hidden), key=lambda count: abs(math.log(hidden / count / shape.head_dim))
+    )
     grouped = shape.num_kv_heads < shape.num_heads
     return {
         "ffn_hidden_size": hidden * shape.ffn_hidden_size // shape.hidden_size,

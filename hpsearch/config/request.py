@@ -1,6 +1,9 @@
 """From Settings and the machine to a Request."""
 
+import os
 from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
 
 from hpsearch.config.catalog import load_trainer
 from hpsearch.config.hardware import resolve_hardware
@@ -9,7 +12,7 @@ from hpsearch.config.settings import Settings, TrainSettings
 from hpsearch.core.errors import InputError
 from hpsearch.core.hardware import Device, Machine
 from hpsearch.core.job import Job, ModelSpec
-from hpsearch.core.request import Request, SearchLimits, Space, TrialLimits
+from hpsearch.core.request import Request, SearchLimits, Space, TrialSettings
 from hpsearch.core.trainer import Trainer
 from hpsearch.core.units import Precision
 from hpsearch.models import architecture_of
@@ -24,19 +27,22 @@ def build_request(settings: Settings, typed_keys: Collection[str], machine: Mach
     hardware = resolve_hardware(settings, machine, {key.removeprefix(_TRAIN) for key in typed_keys}, notes)
     model = resolve_model(family, train, hardware.world_size, notes)
     trainer = load_trainer(settings.engine.profile)
-    if settings.action in ("search", "report") and settings.engine.profile != settings.engine.name:
+    if settings.action in ("search", "report", "profile") and settings.engine.profile != settings.engine.name:
         raise InputError(f"engine.profile={settings.engine.profile} is allowed only with action=plan or explain.")
     if len(train.num_nodes) > 1 and settings.action != "plan":
         raise InputError(f"{_TRAIN}num_nodes={list(train.num_nodes)} is not allowed: only action=plan takes a list.")
+    if settings.layout and settings.action not in ("explain", "profile"):
+        raise InputError("layout is allowed only with action=explain or profile. To narrow a search, list its sizes.")
     if train.override_search_num_nodes is not None:
         notes.append("override_search_num_nodes has no effect: trials use num_nodes.")
-    results = (train.logs or settings.base_results_dir).expanduser()
+    results = Path(os.path.expanduser(train.logs or settings.base_results_dir))  # noqa: PTH111 (it leaves an unknown ~user)
     job = Job(
         model=model,
         hardware=hardware,
         global_batch_size=train.global_batch_size or _usual_batch(model, hardware.world_size),
         precision=choose_precision(train.precision, hardware.device, trainer, f"{_TRAIN}precision"),
     )
+    job = replace(job, flash_attention=job.has_flash_kernel or trainer.attention_on_any_card)
     return Request(
         size_name=size_name.replace("/", "_"),
         folder=results if train.logs else results / family / size_name,
@@ -50,10 +56,12 @@ def build_request(settings: Settings, typed_keys: Collection[str], machine: Mach
         mode=settings.trials.mode,
         strategy=settings.strategy,
         retry_failed=settings.trials.retry_failed,
-        trial_limits=TrialLimits(
+        trial_settings=TrialSettings(
             max_steps=train.max_steps_per_run,
             max_minutes=train.max_minutes_per_run,
             stall_seconds=settings.trials.stall_seconds,
+            tolerance=settings.trials.tolerance,
+            compile=settings.engine.compile,
         ),
         search_limits=SearchLimits(
             top_n=train.output_top_n, max_trials=train.limit_search_runs, max_gpu_hours=train.max_gpu_hours

@@ -152,16 +152,18 @@ class ClusterSettings(Section):
 class EngineSettings(Section):
     name: Literal["torch"]
     profile: AnyCase[str]
+    compile: bool
 
 
-class TrialSettings(Section):
+class TrialsSection(Section):
     mode: AnyCase[Mode]
     stall_seconds: Amount
+    tolerance: Annotated[float, Field(ge=0, lt=1)]
     retry_failed: bool
 
 
 class Settings(Section):
-    action: AnyCase[Literal["search", "plan", "explain", "predict", "report"]]
+    action: AnyCase[Literal["search", "plan", "explain", "predict", "profile", "report"]]
     strategy: AnyCase[StrategyName]
     base_results_dir: Location
     layout: Annotated[dict[str, int], BeforeValidator(_knobs)]
@@ -172,4 +174,4 @@ class Settings(Section):
     hardware: HardwareSettings
     cluster: ClusterSettings
     engine: EngineSettings
-    trials: TrialSettings
+    trials: TrialsSection

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from hpsearch.core.errors import InputError
@@ -76,7 +77,7 @@ def read_sheet(path: Path, required: Collection[str]) -> Sheet:
     text = _decoded(path)
     for delimiter in _DELIMITERS:
         try:
-            lines = list(csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True))
+            lines = _records(text, delimiter)
         except csv.Error as error:
             raise InputError(f"{path} cannot be read as CSV: {error}.") from None
         lines = [cells for cells in lines if any(cell.strip() for cell in cells)]
@@ -94,6 +95,14 @@ def read_sheet(path: Path, required: Collection[str]) -> Sheet:
 
 def column_name(cell: str) -> str:
     return re.sub(r"[\s-]+", "_", cell.strip().lower())
+
+
+def _records(text: str, delimiter: str) -> list[list[str]]:
+    read = partial(csv.reader, delimiter=delimiter, skipinitialspace=True)
+    try:
+        return list(read(io.StringIO(text, newline=""), strict=True))
+    except csv.Error:  # a quote that is never closed must spoil its own line, and not swallow those after it
+        return [cells for line in io.StringIO(text) for cells in read([line.rstrip("\r\n")])]
 
 
 def _decoded(path: Path) -> str:

@@ -34,6 +34,12 @@ class Job:
     precision: Precision
     flash_attention: bool = True
 
+    @property
+    def has_flash_kernel(self) -> bool:
+        """GPUs have one from Ampere on, and not for fp32."""
+        device = self.hardware.device
+        return device.flash_attention and (device.kind == "cpu" or self.precision != "fp32")
+
     def on_nodes(self, num_nodes: int) -> "Job":
         return replace(self, hardware=replace(self.hardware, num_nodes=num_nodes))
 

@@ -36,5 +36,9 @@ class Layout:
         """How many micro-batches each data-parallel replica runs in one optimizer step."""
         return global_batch_size // (self.dp * self.mbs)
 
+    def micro_batches_to_fill(self, stage: int = 0) -> int:
+        """With this many, the pipeline is full and every chunk holds earlier gradients: memory is at its peak."""
+        return 3 * self.pp if self.vp > 1 else max(self.pp - stage + 1, self.pp)
+
     def chunks_of(self, stage: int) -> tuple[int, ...]:
         return self.stage_layers[stage :: self.pp]

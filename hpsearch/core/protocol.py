@@ -11,7 +11,7 @@ from hpsearch.core.hardware import DeviceKind
 from hpsearch.core.job import ModelSpec
 from hpsearch.core.layout import Layout
 from hpsearch.core.timing import Budget, Step
-from hpsearch.core.trial import GpuReadings, Status
+from hpsearch.core.trial import GpuReadings, PieceTimes, Status
 from hpsearch.core.units import Precision
 
 SPEC_FILE = "spec.json"
@@ -31,6 +31,12 @@ class TrialSpec:
     device: DeviceKind
     memory_bytes: int  # a rank is held to this, even on a larger device
     budget: Budget
+    task: Literal["time", "profile", "slice"] = "time"
+    repeats_kv_heads: bool = (
+        False  # without flash attention, grouped queries would take the kernel that keeps all scores
+    )
+    compile: bool = False
+    shortened_to: tuple[int, int] | None = None  # micro-batches of the two steps that stand in for a whole one
     trace_stage: int | None = None  # if set, one process stands in for this pipeline stage, on fake tensors
 
 
@@ -45,6 +51,7 @@ class RankReport:
     allocated_bytes: int | None = None
     device_bytes: int | None = None
     gpu: GpuReadings | None = None
+    pieces: PieceTimes | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +77,10 @@ def report_file(folder: Path, rank: int) -> Path:
 
 def log_file(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.log"
+
+
+def profile_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank{rank}.trace.json"
 
 
 def write_message(path: Path, message: object) -> None:

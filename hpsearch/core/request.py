@@ -9,7 +9,7 @@ from hpsearch.core.job import Job
 from hpsearch.core.trainer import Trainer
 
 Choices = tuple[int, ...] | None  # None is `auto`: every value that is valid
-Mode = Literal["auto", "full", "trace"]
+Mode = Literal["auto", "full", "slice", "trace"]
 StrategyName = Literal["guided", "grid", "tpe"]
 
 
@@ -31,10 +31,12 @@ class Space:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrialLimits:
+class TrialSettings:
     max_steps: int = 50
     max_minutes: float | None = None  # None follows the predicted step time
     stall_seconds: float = 300
+    tolerance: float = 0.02
+    compile: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +60,7 @@ class Request:
     mode: Mode
     strategy: StrategyName
     retry_failed: bool
-    trial_limits: TrialLimits
+    trial_settings: TrialSettings
     search_limits: SearchLimits
     notes: tuple[str, ...]  # what was assumed on the user's behalf
 

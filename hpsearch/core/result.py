@@ -1,5 +1,6 @@
 """The rows of the output files."""
 
+import math
 from dataclasses import dataclass
 
 from hpsearch.core.estimate import Estimate
@@ -19,16 +20,23 @@ class Candidate:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """A trial, judged."""
+    """The trials of one layout, judged."""
 
     layout: Layout
     source: Source
     status: Status
     message: str
     step_time: float | None  # measured if the source is, else modelled
+    time_error: float = 0.0  # the standard error of a measured time
+    runs: int = 1
     peak_bytes: float | None  # all that the fullest device must hold
     outcome: Outcome
     estimate: Estimate
+
+    def ties_with(self, other: "Result") -> bool:
+        """Whether their measured times lie within two standard errors of each other."""
+        gap = abs((self.step_time or 0) - (other.step_time or 0))
+        return gap <= 2 * math.hypot(self.time_error, other.time_error)
 
 
 @dataclass(frozen=True)

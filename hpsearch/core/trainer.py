@@ -30,6 +30,7 @@ class Trainer:
     fused: frozenset[Fusion] = frozenset()
     tf32: bool = False  # runs fp32 products on tensor cores, as NVIDIA's containers do by default
     vendor_attention: bool = False  # the card maker's own attention kernels, not FlashAttention 2
+    attention_on_any_card: bool = False  # where flash attention cannot run, has a like kernel that copies KV heads
     dropout: bool = True  # applies dropout in the families that have it
     keeps_gathered_inputs: bool = True  # under sequence parallelism, rather than gathering them again
     recompute_stops_early: bool = False  # skips a layer's last product, whose output no gradient needs
@@ -45,6 +46,7 @@ class Trainer:
     spare_bytes: NonNegative = 0  # further copies of weights or gradients, which ZeRO 1 does not shard
     half_master_weights: bool = False  # under bf16, keeps only the 16 bits that the working copy lacks
     widens_gradients: bool = True  # copies 16-bit gradients to fp32 for the optimizer
+    gpipe_when_short: bool = False  # with fewer micro-batches than stages, runs all forward before any backward
     frees_stage_outputs: bool = False  # once they are sent
     # What the allocator reserves beyond the tensors. It gives its cache back when the device runs short.
     fragmentation: NonNegative = 0.05  # as a share of what comes and goes during a step

@@ -11,6 +11,7 @@ class Source(StrEnum):
     """Where a number came from, strongest first."""
 
     MEASURED = "measured"
+    PROFILED = "profiled"
     TRACED = "traced"
     PREDICTED = "predicted"
 
@@ -22,6 +23,7 @@ class Status(StrEnum):
     HOST_OOM = "host_oom"
     NO_HEADROOM = "no_headroom"
     TIMEOUT = "timeout"
+    PRUNED = "pruned"
     ERROR = "error"
 
 
@@ -36,8 +38,29 @@ class GpuReadings:
 
 
 @dataclass(frozen=True)
+class PieceTimes:
+    """Seconds that one rank took over each piece of a model, forward and backward, without communication."""
+
+    embedding: float
+    layer: float
+    checkpointed_layer: float
+    head: float
+    handling_per_parameter: float  # casting a weight for use and copying its gradient out
+    update_per_parameter: float
+
+
+@dataclass(frozen=True)
+class Order:
+    """A trial to run, and the short cuts that it may take."""
+
+    layout: Layout
+    may_shorten: bool = False
+    prune_above: float | None = None  # seconds a step
+
+
+@dataclass(frozen=True)
 class Outcome:
-    """What was observed, and nothing that was modelled."""
+    """What was observed. The cost model has no part in it."""
 
     status: Status
     message: str = ""
@@ -45,7 +68,10 @@ class Outcome:
     allocated_bytes: int | None = None  # peak of live tensors on the fullest rank
     device_bytes: int | None = None  # peak of all that the fullest device held; a trace cannot see it
     gpu: GpuReadings | None = None
+    extrapolated: bool = False  # the step times follow from shortened steps
+    pieces: PieceTimes | None = None  # of a slice
     wall_seconds: float = 0.0
+    devices: int = 0  # that were busy for so long
 
     @property
     def step_time(self) -> float | None:

@@ -1,12 +1,14 @@
 """The built-in engine: transformers models under PyTorch's own parallelism, run by hpsearch.worker."""
 
 import importlib.metadata
+import re
 import shutil
 import signal
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -15,16 +17,17 @@ from hpsearch.core.estimate import Estimate
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.protocol import SPEC_FILE, RankReport, TrialSpec, log_file, read_message, report_file, write_message
-from hpsearch.core.request import TrialLimits
-from hpsearch.core.timing import FEWEST_TIMED_STEPS, Budget, settled
-from hpsearch.core.trial import GpuReadings, Outcome, Source, Status
-from hpsearch.core.units import counted
+from hpsearch.core.request import TrialSettings
+from hpsearch.core.timing import FEWEST_TIMED_STEPS, Budget, is_behind, settled
+from hpsearch.core.trial import GpuReadings, Order, Outcome, Source, Status
 from hpsearch.launchers.launch import Ending, Launch, Launcher
 
 NAME = "torch"
 _REVISION = 1  # raise it when a change to the worker makes stored timings or memory incomparable
 _FEWEST_MINUTES = 20
 _STEPS_IN_AUTO_LIMIT = 15
+_FEWEST_IN_A_SHORT_STEP = 8
+_FORKED_CUDA = re.compile("re-initialize CUDA|initialization error")
 _TIMING_SHARE = 0.7  # of a trial's time limit; the rest is for starting up
 
 
@@ -37,18 +40,33 @@ def versions() -> dict[str, str]:
         raise InputError(f"Trials need {error.name}, which is not installed. Run: pip install -e .") from None
 
 
-@dataclass(frozen=True)
+def identity(settings: TrialSettings) -> dict[str, Any]:
+    return {"name": NAME, "compile": settings.compile, "versions": versions()}
+
+
+@dataclass
 class TorchEngine:
     job: Job
     source: Source
-    limits: TrialLimits
+    settings: TrialSettings
     launcher: Launcher
+    profile: bool = False
+    _share_imports: bool = True
 
-    def run(self, layout: Layout, estimate: Estimate, folder: Path) -> Outcome:
-        device, tracing = self.job.hardware.device, self.source is Source.TRACED
-        max_seconds = max(_FEWEST_MINUTES * 60, _STEPS_IN_AUTO_LIMIT * estimate.step_time)
-        if self.limits.max_minutes is not None:
-            max_seconds = self.limits.max_minutes * 60
+    def run(self, order: Order, estimate: Estimate | None, folder: Path) -> Outcome:
+        """A slice has no estimate."""
+        outcome = self._attempt(order, estimate, folder)
+        if self._share_imports and _FORKED_CUDA.search(outcome.message):
+            self._share_imports = False  # some library here starts CUDA on import, so ranks must import for themselves
+            outcome = self._attempt(order, estimate, folder)
+        return outcome
+
+    def _attempt(self, order: Order, estimate: Estimate | None, folder: Path) -> Outcome:
+        layout, device, settings = order.layout, self.job.hardware.device, self.settings
+        measuring, tracing = self.source is Source.MEASURED, self.source is Source.TRACED
+        max_seconds = max(_FEWEST_MINUTES * 60, _STEPS_IN_AUTO_LIMIT * estimate.step_time if estimate else 0)
+        if settings.max_minutes is not None:
+            max_seconds = settings.max_minutes * 60
         spec = TrialSpec(
             model=self.job.model,
             global_batch_size=self.job.global_batch_size,
@@ -56,22 +74,36 @@ class TorchEngine:
             layout=layout,
             device=device.kind,
             memory_bytes=int(device.memory_bytes),
-            budget=Budget(self.limits.max_steps, max_seconds * _TIMING_SHARE),
-            trace_stage=estimate.fullest_stage if tracing else None,
+            budget=Budget(settings.max_steps, max_seconds * _TIMING_SHARE, settings.tolerance, order.prune_above),
+            task="slice" if self.source is Source.PROFILED else "profile" if self.profile else "time",
+            repeats_kv_heads=not self.job.has_flash_kernel,
+            compile=settings.compile,
+            shortened_to=_shortened(layout, self.job.global_batch_size) if order.may_shorten else None,
+            trace_stage=estimate.fullest_stage if tracing and estimate else None,
         )
         shutil.rmtree(folder, ignore_errors=True)  # an interrupted attempt's reports must not pass for this one's
         write_message(folder / SPEC_FILE, spec)
+        environment = {"CUDA_VISIBLE_DEVICES": ""} if tracing or device.kind == "cpu" else {}
+        if settings.compile:
+            environment["TORCHINDUCTOR_CACHE_DIR"] = str(folder.absolute().parent / ".compiled")
         launch = Launch(
             module="hpsearch.worker.trial",
             folder=folder.absolute(),
-            ranks=1 if tracing else layout.world_size,
+            ranks=layout.world_size if measuring else 1,
             max_seconds=max_seconds,
-            stall_seconds=self.limits.stall_seconds,
-            share_imports=tracing or device.kind == "cpu",
-            environment={"CUDA_VISIBLE_DEVICES": ""} if tracing or device.kind == "cpu" else {},
+            stall_seconds=settings.stall_seconds,
+            share_imports=self._share_imports,
+            environment=environment,
         )
         ending = self.launcher.run(launch)
-        return replace(read_outcome(spec, launch, ending), wall_seconds=ending.seconds)
+        outcome = read_outcome(spec, launch, ending)
+        return replace(outcome, wall_seconds=ending.seconds, devices=0 if tracing else launch.ranks)
+
+
+def _shortened(layout: Layout, global_batch_size: int) -> tuple[int, int] | None:
+    """Two short steps to time in place of a long one, where that saves two thirds of its time or more."""
+    few = max(layout.micro_batches_to_fill(), _FEWEST_IN_A_SHORT_STEP)
+    return (few, 3 * few) if layout.micro_batches(global_batch_size) >= 12 * few else None
 
 
 def read_outcome(spec: TrialSpec, launch: Launch, ending: Ending) -> Outcome:
@@ -87,13 +119,21 @@ def read_outcome(spec: TrialSpec, launch: Launch, ending: Ending) -> Outcome:
     allocated = max(report.allocated_bytes or 0 for report in reports)
     if spec.trace_stage is not None:
         return Outcome(Status.OK, allocated_bytes=allocated)
+    if spec.task == "slice":
+        return Outcome(Status.OK, pieces=reports[0].pieces, gpu=reports[0].gpu)
     steps = reports[0].steps  # each is the slowest rank's time, on which all agree
     if not any(step.applied for step in steps):
         return Outcome(Status.ERROR, f"all {len(steps)} steps had gradients that were not finite, and were skipped")
     if len(times := settled(steps)) < FEWEST_TIMED_STEPS:
-        return Outcome(Status.ERROR, f"still warming up after {counted(len(steps), 'step')}; raise max_steps_per_run")
+        return Outcome(
+            Status.ERROR,
+            f"still warming up after {len(steps)} steps; raise max_steps_per_run, with trials.retry_failed=true",
+        )
+    behind = is_behind(times, spec.budget)
     return Outcome(
-        Status.OK,
+        Status.PRUNED if behind else Status.OK,
+        message=f"stopped early: every step took over {spec.budget.prune_above:.4g} s" if behind else "",
+        extrapolated=spec.shortened_to is not None,
         step_times=tuple(times),
         allocated_bytes=allocated,
         device_bytes=max(report.device_bytes or 0 for report in reports),

@@ -14,7 +14,7 @@ class Launch:
     ranks: int
     max_seconds: float
     stall_seconds: float  # the longest that the heartbeat file may go untouched
-    # Imports the module once and forks the ranks from it. CUDA does not survive a fork, so GPU ranks import anew.
+    # Imports the module once and forks the ranks from it. That fails if the import starts CUDA.
     share_imports: bool
     environment: dict[str, str] = field(default_factory=dict)
 

@@ -15,6 +15,10 @@ from hpsearch.launchers.launch import Ending, Launch
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",  # a thread pool would not survive the fork, and ranks would fight over cores
     "OPENBLAS_NUM_THREADS": "1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking whether there is a GPU must not start CUDA before the fork
+    # As on a GPU, freed tensors stay with the allocator. Page faults would add a tenth to a CPU step, unevenly.
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "HF_HUB_OFFLINE": "1",
     "PYTHONSAFEPATH": "1",  # a user's own torch.py or hpsearch/ in the working directory is not ours
 }
@@ -25,7 +29,7 @@ class LocalLauncher:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._supervisors: list[subprocess.Popen[bytes]] = []
-        self._idle: list[subprocess.Popen[bytes]] = []
+        self._idle: dict[bool, list[subprocess.Popen[bytes]]] = {False: [], True: []}  # by whether they import
         self._closed = False
 
     def __enter__(self) -> Self:
@@ -44,7 +48,7 @@ class LocalLauncher:
 
     def run(self, launch: Launch) -> Ending:
         launch.folder.mkdir(parents=True, exist_ok=True)
-        supervisor = self._take_supervisor()
+        supervisor = self._take_supervisor(launch.share_imports)
         assert supervisor.stdin and supervisor.stdout
         with suppress(BrokenPipeError):
             supervisor.stdin.write(_LAUNCH.dump_json(launch) + b"\n")
@@ -53,15 +57,15 @@ class LocalLauncher:
         if not reply:
             return Ending("failed", exit_code=supervisor.wait())
         with self._lock:
-            self._idle.append(supervisor)
+            self._idle[launch.share_imports].append(supervisor)
         return _ENDING.validate_json(reply)
 
-    def _take_supervisor(self) -> subprocess.Popen[bytes]:
+    def _take_supervisor(self, imports: bool) -> subprocess.Popen[bytes]:
         with self._lock:
             if self._closed:
                 raise RuntimeError("the launcher is closed")
-            if self._idle:
-                return self._idle.pop()
+            if self._idle[imports]:
+                return self._idle[imports].pop()
             # The ranks must run this very copy of hpsearch, installed or not.
             paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
             supervisor = subprocess.Popen(

@@ -1,6 +1,7 @@
 """The process that forks, watches and ends local ranks. It reads a Launch a line, and answers each with an Ending."""
 
 import ctypes
+import gc
 import importlib
 import os
 import select
@@ -42,6 +43,7 @@ def _run(launch: Launch) -> Ending:
     if launch.share_imports:
         with suppress(Exception):  # the ranks will fail the same way, and log it
             importlib.import_module(launch.module)
+        gc.freeze()  # or each rank's collector would walk, and so copy, all that was imported, in mid-step
     ranks: dict[int, int] = {}
     try:
         for rank in range(launch.ranks):

@@ -139,6 +139,7 @@ class Attention(_Branch):
 
     def saved_bytes(self, part: Slice) -> float:
         query, key = self._widths(part)
+        key = query if part.repeats_kv_heads else key
         projections = 2 * (part.tokens(self.length) * query + part.tokens(self._key_length) * key) * part.element_bytes
         scores = 0 if part.selective_recompute else self._saved_score_bytes(part)
         return self._saved_input_bytes(part) + projections + scores + self._mask_bytes(part)

@@ -19,6 +19,7 @@ class Slice:
     sequence_parallel: bool = False
     element_bytes: int = 2
     flash_attention: bool = True
+    repeats_kv_heads: bool = False  # its attention kernel needs a key and a value for every query head
     selective_recompute: bool = False
 
     def tokens(self, length: int) -> float:

@@ -11,6 +11,7 @@ from hpsearch.plan.rules import batch_multiple, refusal
 
 _KEYS = "search_config.train_settings"
 _MOST_DOUBLINGS = 8
+_WORTH_MENTIONING = 1.1
 
 
 def why_nothing_fits(plan: Plan) -> str:
@@ -29,6 +30,24 @@ def cause_of_no_fit(plan: Plan) -> str:
         return f"No layout fits in memory. The leanest is {leanest.layout.name}: {leanest.reason}."
     reasons = Counter(row.reason for row in plan.candidates)
     return f"No layout is valid: {'; '.join(reason for reason, _ in reasons.most_common(3))}."
+
+
+def awkward_batch(plan: Plan) -> str | None:
+    """A batch that the GPUs do not divide can rule out every good layout, and leave a poor winner."""
+    batch, gpus = plan.job.global_batch_size, plan.job.hardware.world_size
+    nearest = round(batch / gpus) * gpus
+    if not plan.fitting or batch < 2 * gpus or nearest == batch:
+        return None
+    other = Plan(replace(plan.job, global_batch_size=nearest), plan.trainer, plan.space)
+    if not other.fitting:
+        return None
+    ours, theirs = (p.job.global_batch_size / p.estimate(p.fitting[0].layout).step_time for p in (plan, other))
+    if theirs < _WORTH_MENTIONING * ours:
+        return None
+    return (
+        f"{gpus} GPUs do not divide the global batch of {batch}, which rules out the best layouts. "
+        f"With {nearest}, training is predicted to be {theirs / ours - 1:.0%} faster."
+    )
 
 
 def _leanest(plan: Plan) -> Candidate | None:
@@ -61,6 +80,6 @@ def _other_cluster(plan: Plan) -> str:
     if hardware.device.kind == "cuda":
         for doubling in range(1, _MOST_DOUBLINGS + 1):
             nodes = hardware.num_nodes * 2**doubling
-            if Plan(plan.job.on_nodes(nodes), plan.trainer, plan.space).fitting:
+            if Plan(plan.job.on_nodes(nodes), plan.trainer, replace(plan.space, vp=plan.space.vp or (1,))).fitting:
                 return f"With {_KEYS}.num_nodes={nodes}, a layout is predicted to fit."
     return "Choose a smaller model, a shorter seq_length or hardware with more memory."

@@ -20,6 +20,8 @@ class Fabric:
         if ranks == 1:
             return 0.0
         device = self.hardware.device
+        if device.kind == "cpu" and kind == "reduce_scatter":
+            kind = "all_reduce"  # which is how gloo does it
         together = self._ranks_per_node(ranks, stride)
         nodes = math.ceil(ranks / together)
         # A ring passes every byte over every link. One ring for each rank in the node spreads them over its cards.

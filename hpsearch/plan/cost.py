@@ -1,45 +1,59 @@
 """The cost model: the time and memory of any layout of one job, on one trainer."""
 
+from collections.abc import Mapping
+
 from hpsearch.core.estimate import Estimate, Memory, Time
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.trainer import Trainer
+from hpsearch.core.trial import PieceTimes
 from hpsearch.core.units import ELEMENT_BYTES
 from hpsearch.models import architecture_of
 from hpsearch.models.operations import Slice
 from hpsearch.plan.kernels import Kernels
 from hpsearch.plan.memory import gradient_bytes, stage_memory
-from hpsearch.plan.pieces import Pieces, pieces_of
+from hpsearch.plan.pieces import Pieces, as_timed, pieces_of
 from hpsearch.plan.stages import distinct_stages, stage_of
 from hpsearch.plan.time import StepClock
+
+Timings = Mapping[tuple[int, int], PieceTimes]  # by TP and micro-batch
 
 
 class CostModel:
     """Takes only layouts that the rules accept."""
 
-    def __init__(self, job: Job, trainer: Trainer) -> None:
-        self.job, self.trainer = job, trainer
+    def __init__(self, job: Job, trainer: Trainer, timings: Timings | None = None) -> None:
+        self.job, self.trainer, self._timings = job, trainer, timings or {}
         self._architecture = architecture_of(job.model)
         self._kernels = Kernels(job, trainer)
         self._clock = StepClock(job, trainer, self._kernels)
         self._pieces_by_slice: dict[tuple[int, ...], Pieces] = {}
 
+    def with_timings(self, timings: Timings) -> "CostModel":
+        return CostModel(self.job, self.trainer, timings)
+
     def estimate(self, layout: Layout) -> Estimate:
         fullest_stage, memory = self.fullest(layout)
-        return Estimate(self._clock.step(layout, self._pieces(layout)), memory, fullest_stage)
+        return Estimate(self.step_time(layout), memory, fullest_stage)
+
+    def step_time(self, layout: Layout) -> Time:
+        return self._clock.step(layout, self.pieces(layout))
 
     def fullest(self, layout: Layout) -> tuple[int, Memory]:
-        pieces = self._pieces(layout)
-        stages = [(s.number, stage_memory(self.job, self.trainer, layout, pieces, s)) for s in distinct_stages(layout)]
-        return max(stages, key=lambda stage: sum(stage[1]))
+        return max(self.contenders(layout).items(), key=lambda stage: sum(stage[1]))
+
+    def contenders(self, layout: Layout) -> dict[int, Memory]:
+        """The memory of each stage that can be the fullest."""
+        pieces = self.pieces(layout)
+        return {s.number: stage_memory(self.job, self.trainer, layout, pieces, s) for s in distinct_stages(layout)}
 
     def stage_memory(self, layout: Layout, stage: int) -> Memory:
-        return stage_memory(self.job, self.trainer, layout, self._pieces(layout), stage_of(layout, stage))
+        return stage_memory(self.job, self.trainer, layout, self.pieces(layout), stage_of(layout, stage))
 
     def stage_time(self, layout: Layout, stage: int) -> Time:
-        return self._clock.step(layout, self._pieces(layout), stage_of(layout, stage))
+        return self._clock.step(layout, self.pieces(layout), stage_of(layout, stage))
 
-    def _pieces(self, layout: Layout) -> Pieces:
+    def pieces(self, layout: Layout) -> Pieces:
         """Thousands of layouts share a few dozen slices."""
         key = (layout.mbs, layout.tp, layout.cp, layout.sequence_parallel, layout.selective_recompute)
         if key not in self._pieces_by_slice:
@@ -51,8 +65,11 @@ class CostModel:
                 sequence_parallel=layout.sequence_parallel,
                 element_bytes=ELEMENT_BYTES[self.job.precision],
                 flash_attention=self.job.flash_attention,
+                repeats_kv_heads=self.trainer.attention_on_any_card and not self.job.has_flash_kernel,
                 selective_recompute=layout.selective_recompute,
             )
             width = gradient_bytes(self.job, self.trainer)
-            self._pieces_by_slice[key] = pieces_of(self._architecture, part, self._kernels, width)
+            pieces = pieces_of(self._architecture, part, self._kernels, width)
+            times = self._timings.get((layout.tp, layout.mbs))
+            self._pieces_by_slice[key] = as_timed(pieces, times) if times else pieces
         return self._pieces_by_slice[key]

@@ -64,6 +64,7 @@ class _Rank:
         self.tied = job.model.tied_embeddings
         self.element, self.gradient = ELEMENT_BYTES[job.precision], gradient_bytes(job, trainer)
         self.micro_batches = layout.micro_batches(job.global_batch_size)
+        self.all_forward_first = trainer.gpipe_when_short and self.micro_batches < layout.pp
         self.parameters = stage_parameters(job, pieces, stage)
         self.shards = layout.dp * layout.cp if layout.zero_stage else 1
         has_master = self.element < 4 or trainer.always_copies_weights
@@ -109,6 +110,8 @@ class _Rank:
 
     def _activations(self, micro_batches: int) -> float:
         layout, stage = self.layout, self.stage
+        if self.all_forward_first:
+            return micro_batches * (self._saved_by_chunk(stage.layers) + stage.last * self.pieces.head.saved)
         waiting = in_flight(stage.chunks, stage.number, layout.pp, min(micro_batches, 4 * layout.pp))
         return sum(count * self._saved_by_chunk(size) for size, count in waiting)
 
@@ -142,7 +145,10 @@ class _Rank:
             # However uneven the chunks are, a loss finds a round of each earlier one waiting, and one of its own.
             earlier = layout.pp * sum(map(self._saved_by_chunk, stage.chunks[:-1]))
             at_loss = earlier + self._saved_by_chunk(stage.chunks[-1])
-            yield *state(0, table), at_loss, head.saved + pieces.loss_scratch, 0
+            if self.all_forward_first:
+                at_loss = activations = activations - head.saved
+            # Under ZeRO 3, a head that is no unit of its own has the top layer fetched behind it already.
+            yield *state(0, table + unit * self.tied), at_loss, head.saved + pieces.loss_scratch, 0
             gradient_of_logits = head.saved - pieces.logits * (self.trainer.loss_saved_bytes - element)
             yield *state(0, table + unit), at_loss, gradient_of_logits, table * element + pieces.gathered
             if self.tied:

@@ -1,9 +1,10 @@
 """The cost of a model's three pieces (embedding, layer, head) for one rank's slice of one micro-batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hpsearch.core.estimate import Time
+from hpsearch.core.trial import PieceTimes
 from hpsearch.models.architecture import Architecture
 from hpsearch.models.blocks import Block
 from hpsearch.models.operations import Matmul, Operation, Pointwise, Slice
@@ -28,8 +29,10 @@ class Pieces:
     table: float  # parameters of the head's table, which a tied embedding shares
     logits: float
     boundary: float  # bytes that pass from layer to layer
-    loss_scratch: float
     gathered: float  # the same, with the whole sequence
+    loss_scratch: float
+    updating: float  # seconds for the optimizer to update one parameter
+    handling: float = 0.0  # and to cast it for use and copy its gradient out; modelled, that is in the trainer's speeds
 
 
 def pieces_of(architecture: Architecture, part: Slice, kernels: Kernels, gradient_bytes: int) -> Pieces:
@@ -54,7 +57,28 @@ def pieces_of(architecture: Architecture, part: Slice, kernels: Kernels, gradien
         logits=architecture.head.logits(part),
         boundary=architecture.layer[0].residual_bytes(part),
         loss_scratch=architecture.head.scratch_bytes(part),
+        updating=kernels.streaming(part.trainer.optimizer_traffic_bytes),
         gathered=architecture.head.gathered_bytes(part),
+    )
+
+
+def as_timed(pieces: Pieces, times: PieceTimes) -> Pieces:
+    """With the computation that a slice measured in place of the modelled one. Communication stays modelled."""
+
+    def piece(modelled: Piece, seconds: float) -> Piece:
+        traffic = {"tp_traffic": modelled.time.tp_traffic, "cp_traffic": modelled.time.cp_traffic}
+        factor = seconds / (modelled.seconds - sum(traffic.values()))
+        time = Time(*(part * factor for part in modelled.time))._replace(**traffic)
+        return replace(modelled, time=time, seconds=sum(time))
+
+    return replace(
+        pieces,
+        embedding=piece(pieces.embedding, times.embedding),
+        layer=piece(pieces.layer, times.layer),
+        checkpointed_layer=piece(pieces.checkpointed_layer, times.checkpointed_layer),
+        head=piece(pieces.head, times.head),
+        updating=times.update_per_parameter,
+        handling=times.handling_per_parameter,
     )
 
 

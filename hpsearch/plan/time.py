@@ -44,7 +44,9 @@ class StepClock:
         largest = max(stages, key=lambda other: stage_parameters(self._job, pieces, other))
         parameters = stage_parameters(self._job, pieces, largest)
         updated = parameters / (layout.dp * layout.cp if layout.zero_stage else 1)
-        optimizer = self._kernels.streaming(updated * self._trainer.optimizer_traffic_bytes)
+        # ZeRO 2 hands gradients over after every micro-batch, and ZeRO 3 takes weights in as well.
+        handlings = 1 + (micro_batches - 1) * max(layout.zero_stage - 1, 0) / 2
+        optimizer = updated * pieces.updating + handlings * parameters * pieces.handling
         optimizer += largest.layers * self._trainer.host_us_per_step * 1e-6
 
         work = [0.0] * len(Time._fields)

@@ -28,7 +28,7 @@ def write_optimal_config(
     evidence = {
         "source": str(winner.source),
         "step_time_s": round(winner.step_time, 6),
-        "step_time_is": "measured" if times else "predicted",
+        "step_time_is": "extrapolated" if winner.outcome.extrapolated else "measured" if times else "predicted",
         "step_time_std_s": round(spread(times), 6) if times else None,
         "timed_steps": len(times),
         "peak_memory_gib": round(winner.peak_bytes / GIB, 4),
@@ -50,6 +50,7 @@ def _job(request: Request) -> dict[str, Any]:
             "device_memory_gib": round(hardware.device.memory_bytes / GIB, 4),
             "num_nodes": hardware.num_nodes,
             "gpus_per_node": hardware.gpus_per_node,
+            "network_gbps_per_node": hardware.device.network_gbps_per_node,
         },
         "batch": {
             "global_batch_size": job.global_batch_size,
@@ -57,6 +58,7 @@ def _job(request: Request) -> dict[str, Any]:
             "training_tokens": round(request.training_tokens),
         },
         "precision": job.precision,
+        "predicted_for": request.trainer.name,
     }
 
 

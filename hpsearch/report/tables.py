@@ -1,6 +1,6 @@
 """The CSV files of a results folder. Their column names are a contract with users' scripts."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from hpsearch.core.estimate import Estimate
@@ -18,7 +18,7 @@ from hpsearch.report.metrics import throughput
 _LAYOUT = ("TP", "PP", "DP", "VP", "CP", "EP", "MBS", "Act Ckpt Layers", "ZeRO Stage")
 _STAGES = ("Stage Layers", "Sequence Parallel")
 _PREDICTED = ("Predicted Time per Step", "Predicted Peak Memory GiB")
-_TIMING = ("Time per Step Std", "Timed Steps")
+_TIMING = ("Time per Step Std", "Timed Steps", "Runs", "Extrapolated")
 
 CANDIDATE_COLUMNS = (*_LAYOUT, *_STAGES, "Status", "Reason", *_PREDICTED, "Source")
 SCALING_COLUMNS = (
@@ -43,7 +43,7 @@ SUMMARY_COLUMNS = (
     *("Num Layers", "Hidden Size", "FFN Hidden Size", "GBS", "Nodes", "GPUs per Node"),
     *("Time per Step", "Samples per Second", "Tokens per Second", "Model TFLOPS / GPU", "Model TFLOPS Aggregate"),
     *("MFU", "Peak Memory GiB", "Days to Train", "Source", "Config Name"),
-    *(*_TIMING, *_PREDICTED, "Peak Allocated GiB", *_STAGES),
+    *("Tied With Best", *_TIMING, *_PREDICTED, "Peak Allocated GiB", *_STAGES),
     *("Device", "GPU Utilization %", "GPU Power W", "GPU Temperature C"),
 )
 
@@ -84,16 +84,19 @@ def write_failures(path: Path, request: Request, failed: Iterable[Result]) -> No
     write_csv(path, FAILURE_COLUMNS, rows)
 
 
-def write_summary(path: Path, request: Request, ranked: Iterable[Result]) -> None:
-    write_csv(path, SUMMARY_COLUMNS, (_ranked(request, rank, result) for rank, result in enumerate(ranked, 1)))
+def write_summary(path: Path, request: Request, ranked: Sequence[Result]) -> None:
+    write_csv(
+        path, SUMMARY_COLUMNS, (_ranked(request, rank, result, ranked[0]) for rank, result in enumerate(ranked, 1))
+    )
 
 
-def _ranked(request: Request, rank: int, result: Result) -> dict[str, object]:
+def _ranked(request: Request, rank: int, result: Result, best: Result) -> dict[str, object]:
     assert result.step_time is not None
     job, gpu = request.job, result.outcome.gpu
     speed = throughput(job, result.step_time, request.training_tokens)
     return _trial(request, result) | {
         "Rank": rank,
+        "Tied With Best": result.ties_with(best) if result.source is Source.MEASURED else None,
         "Model Name": job.model.family,
         "Model Size": float(f"{architecture_of(job.model).num_parameters / 1e9:.4g}"),
         "Seq Length": job.model.seq_length,
@@ -126,6 +129,8 @@ def _trial(request: Request, result: Result) -> dict[str, object]:
             "Time per Step": result.step_time,
             "Time per Step Std": spread(times) if times else None,
             "Timed Steps": len(times),
+            "Runs": result.runs if times else None,
+            "Extrapolated": result.outcome.extrapolated if times else None,
             "Peak Memory GiB": _in_gib(result.peak_bytes),
             "Source": result.source,
             "Config Name": request.config_name(result.layout.name),

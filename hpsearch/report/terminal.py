@@ -2,19 +2,17 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Self
 
 from rich import box
 from rich.console import Console
-from rich.status import Status as Spinner
 from rich.table import Table
 
 from hpsearch.core.layout import Layout
 from hpsearch.core.request import Request
-from hpsearch.core.result import Ranking, Result
+from hpsearch.core.result import Ranking
 from hpsearch.core.timing import spread
-from hpsearch.core.trial import Source, Status
-from hpsearch.core.units import GIB, counted, readable
+from hpsearch.core.trial import Source
+from hpsearch.core.units import GIB, counted
 from hpsearch.models import architecture_of
 from hpsearch.report.metrics import throughput
 
@@ -79,33 +77,6 @@ def show_job(request: Request, node_counts: Sequence[int] = ()) -> None:
         say(note)
 
 
-class LiveProgress:
-    """A line for each finished trial, under which a terminal also shows what is running."""
-
-    def __init__(self) -> None:
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._spinner = Spinner("", console=self._console)
-
-    def __enter__(self) -> Self:
-        self._spinner.start()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._spinner.stop()
-
-    def started(self, layouts: list[Layout]) -> None:
-        self._spinner.update(layouts[0].name + (f" and {len(layouts) - 1} more" if len(layouts) > 1 else ""))
-
-    def finished(self, number: int, result: Result) -> None:
-        if result.status is not Status.OK:
-            news = f"{result.status}: {result.message[:200]}"
-        elif result.source is Source.MEASURED:
-            news = f"{figure(result.step_time or 0)} s a step, {readable(result.peak_bytes or 0)}"
-        else:
-            news = f"fits, {readable(result.peak_bytes or 0)}"
-        self._console.print(f"{number:>4}  {result.layout.name:<40}  {news}")
-
-
 def show_ranking(request: Request, ranking: Ranking) -> None:
     measured, rows = ranking.source is Source.MEASURED, []
     for rank, result in enumerate(ranking.ranked[: request.search_limits.top_n], 1):
@@ -113,7 +84,8 @@ def show_ranking(request: Request, ranking: Ranking) -> None:
         speed = throughput(request.job, result.step_time, request.training_tokens)
         noise = f" ±{spread(result.outcome.step_times) / result.step_time:.0%}" if measured else ""
         numbers = (figure(result.step_time) + noise, figure(speed.tokens_per_second), figure(result.peak_bytes / GIB))
-        rows.append([str(rank), *layout_cells(result.layout), *numbers])
+        mark = "=" if measured and rank > 1 and result.ties_with(ranking.ranked[0]) else ""
+        rows.append([mark + str(rank), *layout_cells(result.layout), *numbers])
     show_table(["Rank", *LAYOUT_HEADERS, "s/step" if measured else "Est. s/step", "Tokens/s", "GiB"], rows)
 
     winner = ranking.ranked[0]
@@ -125,6 +97,10 @@ def show_ranking(request: Request, ranking: Ranking) -> None:
         f"so {figure(days)} days for {request.training_tokens / 1e9:g}B tokens.",
         "bold",
     )
+    if measured and (ties := sum(result.ties_with(winner) for result in ranking.ranked[1:])):
+        say(f"It is tied with {counted(ties, 'other layout')}, marked =: the timings cannot tell them apart.")
+    if winner.outcome.extrapolated:
+        say("Its time is extrapolated from shortened steps: raise the search's limit to measure whole ones.")
     say(_what_was_observed(request, ranking))
 
 
@@ -140,6 +116,11 @@ def _what_was_observed(request: Request, ranking: Ranking) -> str:
             "No time was measured: step times, and so the order, come from the cost model.\n"
             "Tensor memory was observed, by running each layout's fullest stage on fake tensors. "
             "The allocator's slack and the CUDA context are modelled."
+        )
+    if ranking.source is Source.PROFILED:
+        return (
+            f"No layout was run whole. Computation was timed on one {request.job.hardware.device.name}; "
+            "communication, the pipeline and memory are modelled."
         )
     if request.job.hardware.device.kind == "cpu":
         return "Times and memory were measured on this machine's CPU. They say nothing about a GPU."

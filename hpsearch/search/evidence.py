@@ -1,5 +1,7 @@
 """The strongest evidence that the machine at hand can give about the target hardware."""
 
+from itertools import takewhile
+
 from hpsearch.core.errors import InputError
 from hpsearch.core.hardware import Hardware, Machine
 from hpsearch.core.request import Mode
@@ -11,26 +13,34 @@ _SAME_MEMORY = 1.03  # cards of one kind differ a little, with the driver and EC
 
 def choose_source(mode: Mode, hardware: Hardware, machine: Machine) -> tuple[Source, str]:
     """The source, and why it is that one."""
-    lack = _what_is_lacking(hardware, machine)
+    no_device = _why_no_device(hardware, machine)
+    lack = no_device or _why_too_few(hardware, machine)
     if mode == "full" and lack:
-        raise InputError(
-            f"trials.mode=full needs {hardware}, but {lack}. Use trials.mode=auto or trace, or hardware=local."
-        )
-    if mode == "trace":
-        return Source.TRACED, "trials.mode=trace asks for it"
-    return (Source.TRACED, lack) if lack else (Source.MEASURED, "this machine is the target")
+        raise InputError(f"trials.mode=full needs {hardware}, but {lack}. Use trials.mode=auto, or hardware=local.")
+    if mode == "slice" and no_device:
+        raise InputError(f"trials.mode=slice needs one {hardware.device.name}, but {no_device}. Use trials.mode=auto.")
+    if mode in ("slice", "trace"):
+        return Source.PROFILED if mode == "slice" else Source.TRACED, f"trials.mode={mode} asks for it"
+    if lack:
+        return Source.TRACED if no_device else Source.PROFILED, lack
+    return Source.MEASURED, "this machine is the target"
 
 
-def _what_is_lacking(hardware: Hardware, machine: Machine) -> str | None:
+def _why_no_device(hardware: Hardware, machine: Machine) -> str | None:
     device = hardware.device
-    if device.kind == "cuda":
-        if not machine.gpu_names:
-            return "this machine has no GPU"
-        used = machine.gpu_names[: hardware.gpus_per_node]
-        if others := [name for name in used if not device.is_called(name)]:
-            return f"this machine has {others[0]}"
-        if device.memory_bytes > machine.gpu_memory_bytes * _SAME_MEMORY:
-            return f"this machine's GPUs have {readable(machine.gpu_memory_bytes)}"
-        if len(used) < hardware.gpus_per_node:
-            return f"this machine has {counted(len(used), 'GPU')}"
+    if device.kind == "cpu":
+        return None
+    if not machine.gpu_names:
+        return "this machine has no GPU"
+    if not device.is_called(machine.gpu_names[0]):
+        return f"this machine has {machine.gpu_names[0]}"
+    if device.memory_bytes > machine.gpu_memory_bytes * _SAME_MEMORY:
+        return f"this machine's GPUs have {readable(machine.gpu_memory_bytes)}"
+    return None
+
+
+def _why_too_few(hardware: Hardware, machine: Machine) -> str | None:
+    alike = len(list(takewhile(hardware.device.is_called, machine.gpu_names)))
+    if hardware.device.kind == "cuda" and alike < hardware.gpus_per_node:
+        return f"this machine has {counted(alike, 'such GPU')}"
     return "this is one machine" if hardware.num_nodes > 1 else None

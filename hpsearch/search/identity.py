@@ -22,8 +22,17 @@ def job_identity(job: Job) -> dict[str, Any]:
     }
 
 
-def search_identity(job: Job, source: Source, engine: str, versions: dict[str, str]) -> dict[str, Any]:
-    return job_identity(job) | {"source": source, "engine": engine, "versions": versions}
+def search_identity(job: Job, source: Source, engine: dict[str, Any]) -> dict[str, Any]:
+    return job_identity(job) | {"source": source, "engine": engine}
+
+
+def trial_identity(search: dict[str, Any]) -> dict[str, Any]:
+    """A slice is the same whatever the cluster and the batch, so searches that differ only in those share slices."""
+    if search["source"] != Source.PROFILED:
+        return search
+    return {
+        key: value for key, value in search.items() if key not in ("num_nodes", "gpus_per_node", "global_batch_size")
+    }
 
 
 def fingerprint(identity: dict[str, Any]) -> str:

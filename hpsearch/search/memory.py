@@ -1,4 +1,4 @@
-"""What the trials so far say about which layouts fit."""
+"""What the trials so far say about which layouts fit, as a plain yes or no. The guide deals in chances instead."""
 
 import statistics
 from collections import defaultdict
@@ -12,7 +12,7 @@ from hpsearch.plan.planner import Plan, base_of
 TOO_LARGE = (Status.OOM, Status.NO_HEADROOM)
 
 
-class MemoryBelief:
+class ScaledMemory:
     """The cost model's memory, scaled by what was seen: of the same layout if it was tried, else of all."""
 
     def __init__(self, plan: Plan, results: Sequence[Result]) -> None:

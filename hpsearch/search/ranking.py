@@ -1,40 +1,77 @@
 """From trials to a ranking."""
 
-from collections.abc import Iterable
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
+from hpsearch.core.layout import Layout
 from hpsearch.core.result import Ranking, Result
-from hpsearch.core.trial import Source, Status, Trial
+from hpsearch.core.timing import standard_error
+from hpsearch.core.trial import Outcome, Source, Status, Trial
 from hpsearch.plan.planner import Plan, base_of
 
+_EXTRAPOLATION_ERROR = 0.02
+_TIMED = (Status.OK, Status.PRUNED)
 
-def judge(plan: Plan, source: Source, trial: Trial) -> Result:
+
+def judge_all(plan: Plan, source: Source, trials: Iterable[Trial]) -> list[Result]:
+    """One result for each layout, in the order in which they were first tried."""
+    outcomes: dict[Layout, list[Outcome]] = defaultdict(list)
+    for trial in trials:
+        outcomes[trial.layout].append(trial.outcome)
+    return [_judge(plan, source, layout, _those_that_count(seen)) for layout, seen in outcomes.items()]
+
+
+def _those_that_count(outcomes: list[Outcome]) -> list[Outcome]:
+    """A layout that ever failed is not one to launch. Otherwise, the best kind of timing that it has."""
+    if failures := [outcome for outcome in outcomes if outcome.status not in _TIMED]:
+        return failures[-1:]
+    finished = [outcome for outcome in outcomes if outcome.status is Status.OK] or outcomes[-1:]
+    return [outcome for outcome in finished if not outcome.extrapolated] or finished
+
+
+def _judge(plan: Plan, source: Source, layout: Layout, runs: Sequence[Outcome]) -> Result:
     """Headroom is judged here and not stored, so changing it needs no new trial."""
-    outcome, estimate = trial.outcome, plan.estimate(trial.layout)
+    estimate = plan.estimate(layout)
+    fullest = max(runs, key=lambda run: run.device_bytes or 0)
+    outcome = replace(fullest, step_times=tuple(seconds for run in runs for seconds in run.step_times))
     peak: float | None = outcome.device_bytes
     if peak is None and outcome.allocated_bytes is not None:  # a trace sees tensors, but no allocator or context
         peak = outcome.allocated_bytes + estimate.memory.slack + estimate.memory.context
     status, message = outcome.status, outcome.message
     if status is Status.OK and peak is not None:
         status, message = plan.memory_verdict(peak)
-    modelled = estimate.step_time if outcome.status is Status.OK else None
+    step_time, error = estimate.step_time if outcome.status is Status.OK else None, 0.0
+    if source is Source.MEASURED:
+        step_time = statistics.fmean(run.step_time or 0 for run in runs) if outcome.step_times else None
+    if source is Source.MEASURED and step_time:
+        error = standard_error([run.step_times for run in runs])
+        error = math.hypot(error, step_time * _EXTRAPOLATION_ERROR * outcome.extrapolated)
     return Result(
-        layout=trial.layout,
+        layout=layout,
         source=source,
         status=status,
         message=message,
-        step_time=outcome.step_time if source is Source.MEASURED else modelled,
+        step_time=step_time,
+        time_error=error,
+        runs=len(runs),
         peak_bytes=peak,
         outcome=outcome,
         estimate=estimate,
     )
 
 
-def rank(plan: Plan, source: Source, results: Iterable[Result], top_n: int) -> Ranking:
-    results = list(results)
-    ranked = sorted((r for r in results if r.status is Status.OK), key=lambda r: (r.step_time, r.peak_bytes, r.layout))
+def fastest_first(results: Iterable[Result]) -> list[Result]:
+    return sorted((r for r in results if r.status is Status.OK), key=lambda r: (r.step_time, r.peak_bytes, r.layout))
+
+
+def rank(plan: Plan, source: Source, results: Sequence[Result], top_n: int) -> Ranking:
+    ranked = fastest_first(results)
     if source is not Source.MEASURED:
         if plan.space.act_ckpt_layers is None:  # more checkpointing than a layout needs is not another choice
-            fastest_of_base: dict[object, Result] = {}
+            fastest_of_base: dict[Layout, Result] = {}
             for result in ranked:
                 fastest_of_base.setdefault(base_of(result.layout), result)
             ranked = list(fastest_of_base.values())

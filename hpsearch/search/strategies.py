@@ -1,29 +1,20 @@
-"""What to try next. A strategy sees only the plan and the results, so a resumed search goes on as it would have."""
+"""The simple ways to pick layouts. Each gives untried ones, the most wanted first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import optuna
 
 from hpsearch.core.layout import Layout
-from hpsearch.core.request import StrategyName
 from hpsearch.core.result import Result
 from hpsearch.core.trial import Status
 from hpsearch.plan.planner import Plan, with_checkpoints
-from hpsearch.search.memory import MemoryBelief
+from hpsearch.search.memory import ScaledMemory
 from hpsearch.search.store import KNOBS
-
-# Gives untried layouts, the most wanted first. None left ends the search.
-Strategy = Callable[[Plan, Sequence[Result]], list[Layout]]
-
-
-def guided(plan: Plan, results: Sequence[Result]) -> list[Layout]:
-    """The best-predicted first."""
-    return _untried(_choices(plan, results), results)
 
 
 def grid(plan: Plan, results: Sequence[Result]) -> list[Layout]:
     """Every layout once, then each with more checkpointing, so that a limit cuts the least promising."""
-    belief, rounds = MemoryBelief(plan, results), []
+    belief, rounds = ScaledMemory(plan, results), []
     for base in plan.bases:
         if leanest := plan.fewest_that_fit(base, belief.fits):
             counts = [count for count in plan.counts(base) if count >= leanest.act_ckpt_layers]
@@ -52,22 +43,15 @@ def tpe(plan: Plan, results: Sequence[Result]) -> list[Layout]:
     return sorted(untried, key=lambda layout: sum(abs(at - wish[knob]) for knob, at in position(layout).items()))
 
 
-def confirming(top_n: int) -> Strategy:
+def confirming(plan: Plan, results: Sequence[Result], top_n: int) -> list[Layout]:
     """For trials that see only memory: time comes from the model, so only its best few need to be shown to fit."""
-
-    def strategy(plan: Plan, results: Sequence[Result]) -> list[Layout]:
-        failed = {result.layout for result in results if result.status is not Status.OK}
-        return _untried([layout for layout in _choices(plan, results) if layout not in failed][:top_n], results)
-
-    return strategy
-
-
-STRATEGIES: dict[StrategyName, Strategy] = {"guided": guided, "grid": grid, "tpe": tpe}
+    failed = {result.layout for result in results if result.status is not Status.OK}
+    return _untried([layout for layout in _choices(plan, results) if layout not in failed][:top_n], results)
 
 
 def _choices(plan: Plan, results: Sequence[Result]) -> list[Layout]:
     """Each layout at the fewest checkpointed layers now believed to fit, or at each listed count; fastest first."""
-    belief = MemoryBelief(plan, results)
+    belief = ScaledMemory(plan, results)
     if plan.space.act_ckpt_layers is None:
         layouts = [layout for base in plan.bases if (layout := plan.fewest_that_fit(base, belief.fits))]
     else:

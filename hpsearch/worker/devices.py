@@ -42,8 +42,8 @@ class Cpu:
 
     @contextmanager
     def watching_memory(self) -> Iterator[None]:
-        """Slows down what it watches, so it must never cover a timed step."""
-        with counting_tensors(fake=False) as tally:
+        """Slows down what it watches, so it must never cover a timed step. Compiled code would escape it."""
+        with torch.compiler.set_stance("force_eager"), counting_tensors(fake=False) as tally:
             yield
         self._peak = tally.peak
 
@@ -80,7 +80,12 @@ class Cuda:
         yield  # the allocator always keeps its peaks
 
     def peak_memory(self) -> tuple[int, int]:
-        return torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved() + self._outside_allocator()
+        """The allocator would give its cache back if it had to, so of its reserve only the gaps in its blocks count."""
+        stats = torch.cuda.memory_stats()
+        allocated, gaps, reserved = (
+            stats[f"{kind}_bytes.all.peak"] for kind in ("allocated", "inactive_split", "reserved")
+        )
+        return allocated, min(allocated + gaps, reserved) + self._outside_allocator()
 
     def _outside_allocator(self) -> int:
         """The CUDA context and NCCL's buffers."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe, ScheduleInterleaved1F1B
 from torch.distributed.pipelining.schedules import RESHARD, UNSHARD
 
 from hpsearch.core.layout import Layout
@@ -39,16 +39,16 @@ class Pipeline:
         stages = [_Stage(chunk, len(layout.stage_layers), boundary, device, group, send) for chunk in chunks]
         self._takes_tokens = stages[0].is_first
         options: dict[str, Any] = {"loss_fn": lambda loss, _: scale(loss), "scale_grads": False}
-        self._schedule: Schedule1F1B | ScheduleInterleaved1F1B
+        self._schedule: Schedule1F1B | ScheduleGPipe | ScheduleInterleaved1F1B
         if layout.vp > 1:
             self._schedule = schedule = ScheduleInterleaved1F1B(list(stages), micro_batches, **options)
             # Left alone, it frees all but three chunks' weights and gathers them again, which is not ZeRO 0 or 1.
             schedule.register_custom_function(UNSHARD, lambda action, ctx: schedule.unsharded_stages.add(action[0]))
             schedule.register_custom_function(RESHARD, lambda action, ctx: None)
-        else:
-            # Only its constructor refuses a pipeline that never fills. The schedule itself runs one correctly.
-            self._schedule = Schedule1F1B(stages[0], max(micro_batches, layout.pp), **options)
-            self._schedule._n_microbatches = micro_batches
+        elif micro_batches >= layout.pp:
+            self._schedule = Schedule1F1B(stages[0], micro_batches, **options)
+        else:  # torch's 1F1B needs a pipeline that fills: in a shorter one its sends and receives do not pair up
+            self._schedule = ScheduleGPipe(stages[0], micro_batches, **options)
 
     def run(self, tokens: torch.Tensor, labels: torch.Tensor) -> list[torch.Tensor]:
         """Runs every micro-batch forward and backward. Only the last stage gets losses."""

@@ -19,19 +19,33 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
+from hpsearch.core.job import ModelSpec
 from hpsearch.core.layout import Layout
+from hpsearch.core.protocol import TrialSpec
 from hpsearch.worker.chunk import Chunk, local
+from hpsearch.worker.devices import DTYPES
 from hpsearch.worker.families.parts import LayerPlan
 
 
-def shard(chunk: Chunk, plan: LayerPlan, layout: Layout, mesh: DeviceMesh, dtype: torch.dtype, tied: bool) -> None:
+def shard(chunk: Chunk, plan: LayerPlan, spec: TrialSpec, mesh: DeviceMesh) -> None:
+    layout, tied = spec.layout, spec.model.tied_embeddings
     if layout.tp > 1:
         _split_tensors(chunk, plan, mesh["tp"], layout)
     if tied and chunk.embedding is not None and chunk.head is not None:
         chunk.head.weight = chunk.embedding.weight  # only now: sharding replaces parameters, which unties them
     for number in list(chunk.layers)[: layout.act_ckpt_layers]:
         chunk.layers[number] = checkpoint_wrapper(chunk.layers[number], preserve_rng_state=False)
-    _split_data(chunk, mesh["dp"], layout.zero_stage, dtype, tied)
+    if spec.compile:
+        for layer in chunk.layers.values():  # they are all alike, so one compilation serves them all
+            layer.compile()
+    _split_data(chunk, mesh["dp"], layout.zero_stage, DTYPES[spec.precision], tied)
+
+
+def boundary_shape(model: ModelSpec, layout: Layout) -> tuple[int, ...]:
+    """Of what one rank passes from layer to layer."""
+    if layout.tp == 1:
+        return layout.mbs, model.seq_length, model.hidden_size
+    return layout.mbs * model.seq_length // (layout.tp if layout.sequence_parallel else 1), model.hidden_size
 
 
 def _split_tensors(chunk: Chunk, plan: LayerPlan, mesh: DeviceMesh, layout: Layout) -> None:

@@ -1,7 +1,6 @@
 """One rank's share of a training run: its chunks, its data and its optimizer step."""
 
 import warnings
-import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -20,11 +19,10 @@ from hpsearch.core.protocol import TrialSpec
 from hpsearch.worker.chunk import Chunk, local
 from hpsearch.worker.devices import DTYPES
 from hpsearch.worker.families import build_parts
-from hpsearch.worker.optimizer import Optimizer, shard_coordinates
+from hpsearch.worker.optimizer import Optimizer
 from hpsearch.worker.pipeline import Pipeline
-from hpsearch.worker.sharding import shard
-
-_WEIGHT_STD = 0.02
+from hpsearch.worker.sharding import boundary_shape, shard
+from hpsearch.worker.weights import materialize
 
 # It warns of changing such a view in place, which nothing here does.
 warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
@@ -38,46 +36,50 @@ class Training:
         sizes = (layout.pp, dist.get_world_size() // (layout.pp * layout.tp), layout.tp)
         self.mesh = init_device_mesh(device.type, sizes, mesh_dim_names=("pp", "dp", "tp"))
         self._stage = self.mesh.get_local_rank("pp")
-        self._micro_batches = layout.micro_batches(spec.global_batch_size)
+        self._pipelines: dict[int, Pipeline] = {}
         self._seen_mbs = 0
         self._tie_group = _first_and_last_stage(self.mesh) if model.tied_embeddings and layout.pp > 1 else None
 
         with torch.device("meta"):
-            parts = build_parts(model, layout.tp)
+            parts = build_parts(spec)
         indices = range(self._stage, len(layout.stage_layers), layout.pp)
         self.chunks = [Chunk(parts, layout, index, device) for index in indices]
         for chunk in self.chunks:
-            shard(chunk, parts.plan, layout, self.mesh, DTYPES[spec.precision], model.tied_embeddings)
+            shard(chunk, parts.plan, spec, self.mesh)
             chunk.register_forward_pre_hook(self._observe, with_kwargs=True)
 
     def materialize(self) -> None:
         """Gives memory and values to this rank's shards, and to nothing else."""
         layout, model = self._spec.layout, self._spec.model
         for chunk in self.chunks:
-            chunk.to_empty(device=self._device)
-            for name, parameter in chunk.named_parameters():
-                _initialize("embedding.weight" if model.tied_embeddings and name == "head.weight" else name, parameter)
+            materialize(chunk, self._device, model.tied_embeddings)
         tables = [table for chunk in self.chunks for table in (chunk.embedding, chunk.head) if table is not None]
         self._tied = [next(table.parameters()) for table in tables] if self._tie_group else []
         parameters = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
         self._optimizer = Optimizer(parameters, self._tied, layout.dp * layout.tp, self._spec.precision == "fp16")
-        self._pipeline = self._build_pipeline() if layout.pp > 1 else None
 
-    def step(self, number: int) -> tuple[list[torch.Tensor], torch.Tensor]:
+    def prepare(self, micro_batches: int) -> None:
+        """Works out the schedule for steps of this length, which is no part of their time."""
+        if self._spec.layout.pp > 1 and micro_batches not in self._pipelines:
+            self._pipelines[micro_batches] = self._build_pipeline(micro_batches)
+
+    def step(self, number: int, micro_batches: int) -> tuple[list[torch.Tensor], torch.Tensor]:
         """One optimizer step. Returns the scaled micro-batch losses of a last stage, and the gradient norm."""
-        tokens, labels = self.batch(number)
+        self.prepare(micro_batches)
+        tokens, labels = self.batch(number, micro_batches)
+        pipeline = self._pipelines.get(micro_batches)
         with loss_parallel() if self._spec.layout.tp > 1 else nullcontext():
-            losses = self._pipeline.run(tokens, labels) if self._pipeline else self._accumulate(tokens, labels)
+            losses = pipeline.run(tokens, labels) if pipeline else self._accumulate(tokens, labels)
         for weight in self._tied:
             assert weight.grad is not None
             dist.all_reduce(local(weight.grad), group=self._tie_group)
-        return losses, self._optimizer.step(self._micro_batches)
+        return losses, self._optimizer.step(micro_batches)
 
-    def batch(self, number: int) -> tuple[torch.Tensor, torch.Tensor]:
+    def batch(self, number: int, micro_batches: int) -> tuple[torch.Tensor, torch.Tensor]:
         """This replica's synthetic tokens for one step, and the token that follows each."""
         model, layout = self._spec.model, self._spec.layout
         generator = torch.Generator(self._device).manual_seed(number * layout.dp + self.mesh.get_local_rank("dp"))
-        shape = (self._micro_batches * layout.mbs, model.seq_length + 1)
+        shape = (micro_batches * layout.mbs, model.seq_length + 1)
         text = torch.randint(model.vocab_size, shape, generator=generator, device=self._device)
         return text[:, :-1].contiguous(), text[:, 1:].contiguous()
 
@@ -101,7 +103,7 @@ class Training:
         for number, (inputs, targets) in enumerate(
             zip(tokens.split(layout.mbs), labels.split(layout.mbs), strict=True)
         ):
-            last = number == self._micro_batches - 1
+            last = (number + 1) * layout.mbs == len(tokens)
             # What sets the ZeRO stages apart: 2 shards each micro-batch's gradients, and 3 its weights as well.
             reduces = last or layout.zero_stage >= 2
             model.set_requires_gradient_sync(reduces)
@@ -115,30 +117,15 @@ class Training:
     def _scale(self, loss: torch.Tensor) -> torch.Tensor:
         return loss * self._optimizer.loss_scale
 
-    def _build_pipeline(self) -> Pipeline:
-        layout, model = self._spec.layout, self._spec.model
-        tokens = [layout.mbs, model.seq_length]
-        if layout.tp > 1:
-            tokens = [layout.mbs * model.seq_length // (layout.tp if layout.sequence_parallel else 1)]
-        dtype = DTYPES[self._spec.precision]
-        boundary = torch.empty(*tokens, model.hidden_size, dtype=dtype, device="meta", requires_grad=True)
+    def _build_pipeline(self, micro_batches: int) -> Pipeline:
+        layout, dtype = self._spec.layout, DTYPES[self._spec.precision]
+        boundary = torch.empty(boundary_shape(self._spec.model, layout), dtype=dtype, device="meta", requires_grad=True)
         group = self.mesh.get_group("pp")
-        return Pipeline(self.chunks, layout, self._micro_batches, boundary, self._device, group, self._scale)
+        return Pipeline(self.chunks, layout, micro_batches, boundary, self._device, group, self._scale)
 
     def _observe(self, chunk: nn.Module, args: tuple[torch.Tensor, ...], kwargs: dict[str, Any]) -> None:
         self._seen_mbs = len(kwargs["labels"])
         self._on_progress()
-
-
-@torch.no_grad()
-def _initialize(name: str, parameter: nn.Parameter) -> None:
-    """Seeds by name and position, so that every copy of a shard starts equal without any being sent."""
-    shard = local(parameter)
-    if parameter.ndim > 1:
-        seed = zlib.crc32(f"{name}{shard_coordinates(parameter)}".encode())
-        shard.normal_(std=_WEIGHT_STD, generator=torch.Generator(shard.device).manual_seed(seed))
-    else:
-        shard.fill_(0.0 if name.endswith("bias") else 1.0)
 
 
 def _first_and_last_stage(mesh: DeviceMesh) -> dist.ProcessGroup | None:

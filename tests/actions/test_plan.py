@@ -58,6 +58,12 @@ def test_a_layout_that_names_nothing_is_bad_input(layout):
     assert main(["search_config=gpt3/7b", "action=explain", f"layout={layout}"]) == 2
 
 
+@pytest.mark.parametrize(("nodes", "advised"), [(16, False), (17, True)])
+def test_a_batch_that_rules_out_the_good_layouts_is_pointed_out(capsys, nodes, advised):
+    assert main(["search_config=gpt3/7b", "action=plan", *train(num_nodes=nodes)]) == 0
+    assert ("With 2040" in capsys.readouterr().out) == advised
+
+
 def test_this_machine_is_measured_once_and_the_users_own_figure_stays(launcher):
     asked = request("hardware.link_latency_us=7")
     assert with_own_rates(asked, None) == asked

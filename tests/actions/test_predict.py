@@ -71,6 +71,16 @@ def test_however_it_is_saved_and_whatever_was_measured_the_prediction_is_the_sam
     assert verdicts(predict(text, encoding)) == verdicts(predict(table({})))
 
 
+def test_a_quote_that_is_never_closed_spoils_only_its_own_row(predict):
+    rows = predict(table({"notes": '"oops'}, {}, {}))
+    assert [row["predicted_status"] for row in rows] == ["invalid", "ok", "ok"]
+
+
+def test_an_unknown_family_is_predicted_with_a_caveat(predict):
+    (row,) = predict(table({"family": "Mistral", "gated_mlp": "true"}))
+    assert (row["predicted_status"], row["predicted_reason"]) == ("ok", "family=mistral is modelled as a dense llama")
+
+
 def test_a_number_that_could_be_read_two_ways_is_refused(predict):
     (row,) = predict(table({"inter_node_gbps_per_node": "1.600"}, delimiter=";"))
     assert "could be 1.6 or 1600" in row["predicted_reason"]

@@ -29,6 +29,8 @@ from tests.builders import LAPTOP, request, train
         ("NVIDIA GH200 480GB", 95.6, "GH200"),
         ("NVIDIA B200", 179, "B200"),
         ("AMD Instinct MI300X", 192, "MI300X"),
+        ("NVIDIA A100-SXM4-40GB", None, "A100 40GB"),
+        ("NVIDIA GH200 480GB", None, "GH200"),
         ("a100", None, "A100 80GB"),
         ("A100_pcie", None, "A100 80GB PCIe"),
     ],
@@ -55,6 +57,17 @@ def test_a_memory_size_picks_the_variant_that_is_sold_with_it():
 
 def test_a_card_without_bf16_trains_in_fp16():
     assert request(machine=replace(LAPTOP, gpu_names=("Tesla T4",), gpu_memory_bytes=15 * GIB)).job.precision == "fp16"
+
+
+def test_only_the_built_in_engine_avoids_keeping_scores_on_a_card_without_flash_attention():
+    on_v100 = ["search_config=llama/8b", "hardware=v100", "action=plan"]
+    assert request(*on_v100).job.flash_attention and not request(*on_v100).job.has_flash_kernel
+    assert not request(*on_v100, "engine.profile=megatron").job.flash_attention
+
+
+def test_setting_one_peak_keeps_the_others():
+    peaks = request("hardware=a100", "hardware.peak_tflops.fp32=156").job.hardware.device.peak_tflops
+    assert peaks == {"fp32": 156, "fp16": 312, "bf16": 312}
 
 
 @pytest.fixture

@@ -1,11 +1,13 @@
+import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from hpsearch.core.protocol import RankReport, report_file, write_message
-from hpsearch.core.request import TrialLimits
+from hpsearch.core.request import TrialSettings
 from hpsearch.core.timing import Step
-from hpsearch.core.trial import Source, Status
+from hpsearch.core.trial import Order, Source, Status
 from hpsearch.engines.pytorch import TorchEngine, read_outcome
 from hpsearch.launchers.launch import Ending, Launch
 from tests.builders import GPT, job, layout, plan, spec
@@ -57,8 +59,8 @@ def test_anything_short_of_success_on_every_rank_is_a_failure(tmp_path, reports,
 
 
 def run(launcher, folder, job, shape):
-    engine = TorchEngine(job, Source.MEASURED, TrialLimits(max_steps=8, stall_seconds=60), launcher)
-    return engine.run(shape, plan(job).estimate(shape), folder)
+    engine = TorchEngine(job, Source.MEASURED, TrialSettings(max_steps=8, stall_seconds=60), launcher)
+    return engine.run(Order(shape), plan(job).estimate(shape), folder)
 
 
 def test_a_real_oom_on_one_rank_is_an_oom_and_costs_only_its_trial(launcher, tmp_path):
@@ -80,3 +82,33 @@ def test_a_folder_name_is_only_text(launcher, tmp_path):
         run(launcher, folder, job(GPT, gpus=2, batch=2, card="cpu", precision="fp32"), layout(dp=2)).status is Status.OK
     )
     assert list(tmp_path.iterdir()) == [folder]
+
+
+def steps_logged(folder):
+    return [int(count) for count in re.findall(r"(\d+) micro-batches", (folder / "rank0.log").read_text())]
+
+
+@pytest.mark.parametrize(("shape", "warm_up"), [(layout(2, dp=2), 2), (layout(2, pp=2), 3)], ids=["dp", "pp"])
+def test_a_long_step_warms_up_on_a_short_one_and_is_screened_on_two(launcher, tmp_path, shape, warm_up):
+    long = job(replace(GPT, num_layers=2), gpus=2, batch=96 * shape.dp, card="cpu", precision="fp32")
+    engine = TorchEngine(long, Source.MEASURED, TrialSettings(max_steps=10, tolerance=1), launcher)
+    for order, lengths in ((Order(shape, may_shorten=True), {8, 24}), (Order(shape, prune_above=1e-9), {96})):
+        outcome = engine.run(order, None, tmp_path)
+        assert steps_logged(tmp_path)[:2] == [warm_up] * 2 and set(steps_logged(tmp_path)) == {warm_up, *lengths}
+        assert outcome.extrapolated == order.may_shorten
+        assert outcome.status is (Status.PRUNED if order.prune_above else Status.OK)
+
+
+def test_ranks_import_for_themselves_once_a_fork_has_broken_cuda(tmp_path):
+    shared = []
+
+    def launch(launch):
+        shared.append(launch.share_imports)
+        broken = RankReport(status=Status.ERROR, message="RuntimeError: Cannot re-initialize CUDA in forked subprocess")
+        for rank in range(3):
+            write_message(report_file(launch.folder, rank), broken if launch.share_imports else GOOD)
+        return Ending("finished")
+
+    engine = TorchEngine(job(GPT, gpus=3, batch=3), Source.MEASURED, TrialSettings(), SimpleNamespace(run=launch))
+    assert [engine.run(Order(ASKED), None, tmp_path).status for _ in range(2)] == [Status.OK] * 2
+    assert shared == [True, False, False]

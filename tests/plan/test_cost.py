@@ -31,7 +31,7 @@ CARDS = [card for card in options("hardware") if card != "cpu"]
 def test_the_bubble_matches_the_schedule_played_out(layers, pp, vp, tolerance, rounds):
     free_links = job(replace(GPT_7B, num_layers=layers), pp, batch=rounds * pp, link_gb_per_s=1e9, link_latency_us=0)
     cost, shape = CostModel(free_links, Trainer(name="plain", host_us_per_send=0)), layout(layers, pp=pp, vp=vp)
-    pieces = cost._pieces(shape)
+    pieces = cost.pieces(shape)
     chunks = [count * pieces.layer.seconds for count in shape.stage_layers]
     chunks[0] += pieces.embedding.seconds
     chunks[-1] += pieces.head.seconds
@@ -53,7 +53,7 @@ def test_the_bubble_matches_the_schedule_played_out(layers, pp, vp, tolerance, r
 def test_saved_activations_match_korthikanti_et_al(knobs, bytes_per_sbh):
     """Their Table 2, where heads x sequence / hidden is 16 for this model."""
     shape = layout(32, **knobs)
-    pieces = CostModel(replace(job(gpus=shape.tp), flash_attention=False), MEGATRON)._pieces(shape)
+    pieces = CostModel(replace(job(gpus=shape.tp), flash_attention=False), MEGATRON).pieces(shape)
     layer = pieces.checkpointed_layer if shape.act_ckpt_layers else pieces.layer
     assert layer.saved == pytest.approx(bytes_per_sbh * 2048 * 4096)
 
@@ -70,6 +70,7 @@ def test_model_state_matches_the_zero_paper(stage, bytes_per_parameter):
 @pytest.mark.parametrize(
     "shape",
     [
+        layout(4, pp=4, dp=2, mbs=16),
         layout(3, dp=8, mbs=4, zero_stage=3),
         layout(3, tp=2, dp=4, mbs=2),
         layout(4, tp=2, pp=2, dp=2, mbs=2, zero_stage=1),

@@ -5,7 +5,7 @@ import pytest
 from hpsearch.core.trial import Outcome, Source, Status, Trial
 from hpsearch.core.units import GIB
 from hpsearch.report.tables import write_failures, write_summary
-from hpsearch.search.ranking import judge
+from hpsearch.search.ranking import judge_all
 from tests.builders import LAPTOP, layout, plan, read_rows, request, train
 from tests.search.simulated import timed
 
@@ -13,7 +13,7 @@ LLAMA = ["search_config=llama/8b", *train(num_nodes=1, global_batch_size=64, num
 
 
 def rows(write, path, asked, *trials):
-    write(path / "out.csv", asked, [judge(plan(asked.job), Source.MEASURED, trial) for trial in trials])
+    write(path / "out.csv", asked, judge_all(plan(asked.job), Source.MEASURED, trials))
     return read_rows(path / "out.csv")
 
 

@@ -4,27 +4,21 @@ from types import SimpleNamespace
 
 from hpsearch.core.request import SearchLimits
 from hpsearch.core.trial import Outcome, Source, Status
-from hpsearch.search.loop import Search, stored_results
+from hpsearch.search.loop import Search, stored_trials
+from hpsearch.search.methods import method_for
 from hpsearch.search.store import Store
-from hpsearch.search.strategies import STRATEGIES
 
-QUIET = SimpleNamespace(started=lambda layouts: None, finished=lambda number, result: None)
+QUIET = SimpleNamespace(started=lambda orders: None, finished=lambda number, trial, results: None)
 
 
-def timed(seconds, size=1, wall=0):
-    return Outcome(Status.OK, step_times=(seconds,) * 5, allocated_bytes=size, device_bytes=size, wall_seconds=wall)
+def timed(seconds, size=1, **more):
+    return Outcome(Status.OK, step_times=(seconds,) * 5, allocated_bytes=size, device_bytes=size, **more)
 
 
 def search(plan, folder, run_trial, strategy="grid", source=Source.MEASURED, retry_failed=False, **limits):
-    store = Store(folder, {"job": "test"})
-    results = stored_results(plan, source, store, retry_failed=retry_failed)
-    reason = Search(
-        plan=plan,
-        source=source,
-        strategy=STRATEGIES.get(strategy, strategy),
-        limits=SearchLimits(**limits),
-        store=store,
-        run_trial=run_trial,
-        progress=QUIET,
-    ).run(results)
-    return results, reason
+    """Returns the results, and why it stopped."""
+    store, method = Store(folder, {"job": "test"}), method_for(plan, source, strategy, top_n=10)
+    trials = stored_trials(store, method, retry_failed=retry_failed)
+    loop = Search(method=method, limits=SearchLimits(**limits), store=store, run_trial=run_trial, progress=QUIET)
+    reason = loop.run(trials)
+    return method.results(trials), reason

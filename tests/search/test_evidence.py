@@ -21,7 +21,8 @@ ONE_NODE = ["search_config=gpt3/7b", *train(num_nodes=1)]
         (ONE_NODE, BOX, Source.MEASURED, "is the target"),
         ([*ONE_NODE, "hardware=a100"], replace(BOX, gpu_names=("Tesla T4",) * 8), Source.TRACED, "has Tesla T4"),
         ([*ONE_NODE, "hardware=a100"], replace(BOX, gpu_memory_bytes=40 * GIB), Source.TRACED, "40.0 GiB"),
-        (["search_config=gpt3/7b"], BOX, Source.TRACED, "one machine"),
+        (["search_config=gpt3/7b"], BOX, Source.PROFILED, "one machine"),
+        (ONE_NODE, replace(BOX, gpu_names=BOX.gpu_names[:1]), Source.PROFILED, "has 1 such GPU"),
         (
             ["search_config=gpt3/7b", "hardware=local"],
             replace(BOX, gpu_names=("Odd (new) card",)),
@@ -36,6 +37,7 @@ def test_only_the_target_itself_is_measured(arguments, machine, source, why):
     assert chosen is source and why in reason
 
 
-def test_a_cpu_never_stands_in_for_a_gpu():
+@pytest.mark.parametrize("mode", ["full", "slice"])
+def test_a_cpu_never_stands_in_for_a_gpu(mode):
     with pytest.raises(InputError, match="has no GPU"):
-        choose_source("full", request(*ONE_NODE).job.hardware, LAPTOP)
+        choose_source(mode, request(*ONE_NODE).job.hardware, LAPTOP)

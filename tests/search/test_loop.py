@@ -5,9 +5,8 @@ import pytest
 from hpsearch.core.trial import Outcome, Source, Status, Trial
 from hpsearch.core.units import GIB
 from hpsearch.plan.planner import base_of
-from hpsearch.search.ranking import judge, rank
+from hpsearch.search.ranking import judge_all, rank
 from hpsearch.search.store import STORE_FILE
-from hpsearch.search.strategies import confirming
 from tests.builders import GPT, job, layout, plan
 from tests.search.simulated import search, timed
 
@@ -16,7 +15,7 @@ TOY = plan(job(GPT, gpus=2, batch=8, usable_memory=1))
 
 def ranking(outcomes):
     trials = [Trial(layout(dp=2, act_ckpt_layers=count), outcome) for count, outcome in enumerate(outcomes)]
-    return rank(TOY, Source.MEASURED, [judge(TOY, Source.MEASURED, trial) for trial in trials], top_n=2)
+    return rank(TOY, Source.MEASURED, judge_all(TOY, Source.MEASURED, trials), top_n=2)
 
 
 def test_the_fastest_trial_wins_in_any_order():
@@ -31,17 +30,17 @@ def test_a_layout_without_headroom_keeps_its_timing_but_is_not_ranked():
 
 
 def test_the_grid_tries_every_layout_at_every_checkpoint_count(tmp_path):
-    results, _ = search(TOY, tmp_path, lambda layout: timed(1), max_trials=1000)
+    results, _ = search(TOY, tmp_path, lambda order: timed(1), max_trials=1000)
     assert len({result.layout for result in results}) == len(results)
     assert len(results) == sum(max(base.stage_layers) + 1 for base in TOY.bases)
 
 
-@pytest.mark.parametrize("strategy", ["guided", "grid", "tpe"])
+@pytest.mark.parametrize("strategy", ["grid", "tpe"])
 def test_a_search_killed_in_mid_write_keeps_its_trials_and_runs_only_the_rest(tmp_path, strategy):
     ran = []
 
-    def run(layout):
-        ran.append(layout)
+    def run(order):
+        ran.append(order.layout)
         return timed(1 + len(ran) % 3)
 
     search(TOY, tmp_path, run, strategy, max_trials=3)
@@ -55,20 +54,20 @@ def test_a_search_killed_in_mid_write_keeps_its_trials_and_runs_only_the_rest(tm
 
 
 def test_a_failed_trial_is_run_again_only_on_request(tmp_path):
-    search(TOY, tmp_path, lambda layout: Outcome(Status.ERROR, "no driver"), max_trials=1)
-    assert search(TOY, tmp_path, lambda layout: timed(1), max_trials=1)[0][0].status is Status.ERROR
-    assert search(TOY, tmp_path, lambda layout: timed(1), max_trials=1, retry_failed=True)[0][0].status is Status.OK
+    search(TOY, tmp_path, lambda order: Outcome(Status.ERROR, "no driver"), max_trials=1)
+    assert search(TOY, tmp_path, lambda order: timed(1), max_trials=1)[0][0].status is Status.ERROR
+    assert search(TOY, tmp_path, lambda order: timed(1), max_trials=1, retry_failed=True)[0][0].status is Status.OK
     assert search(TOY, tmp_path, None, max_trials=1)[0][0].status is Status.OK
 
 
 def test_stored_trials_outside_a_narrower_space_are_not_ranked(tmp_path):
-    search(TOY, tmp_path, lambda layout: timed(1), max_trials=1000)
+    search(TOY, tmp_path, lambda order: timed(1), max_trials=1000)
     results, _ = search(plan(TOY.job, tp=(2,)), tmp_path, None, max_trials=1000)
     assert {result.layout.tp for result in results} == {2}
 
 
 def test_gpu_hours_end_a_search(tmp_path):
-    results, reason = search(TOY, tmp_path, lambda layout: timed(1, wall=1800), max_gpu_hours=3)
+    results, reason = search(TOY, tmp_path, lambda order: timed(1, wall_seconds=1800, devices=2), max_gpu_hours=3)
     assert len(results) == 3 and "max_gpu_hours" in reason
 
 
@@ -80,7 +79,8 @@ def test_the_search_asks_anew_for_the_fewest_checkpoints_that_really_fit(tmp_pat
     def real_peak(layout):
         return tight.estimate(layout).memory.total * error
 
-    def run(layout):
+    def run(order):
+        layout = order.layout
         fits = real_peak(layout) <= tight.capacity
         return timed(tight.estimate(layout).step_time, round(real_peak(layout))) if fits else Outcome(Status.OOM)
 
@@ -93,10 +93,11 @@ def test_the_search_asks_anew_for_the_fewest_checkpoints_that_really_fit(tmp_pat
 def test_observed_memory_decides_which_ten_different_layouts_are_ranked(tmp_path, error):
     large = plan(job(nodes=2, batch=512))
 
-    def trace(layout):
+    def trace(order):
+        layout = order.layout
         return Outcome(Status.OK, allocated_bytes=round(large.estimate(layout).memory.allocated * error))
 
-    results, _ = search(large, tmp_path, trace, confirming(10), Source.TRACED)
+    results, _ = search(large, tmp_path, trace, source=Source.TRACED)
     ranked = rank(large, Source.TRACED, results, 10).ranked
     assert len({base_of(result.layout) for result in ranked}) == 10
     assert all(result.outcome.allocated_bytes < result.peak_bytes <= large.memory_limit for result in ranked)

@@ -11,8 +11,8 @@ from hpsearch.search.store import STORE_FILE, Store
 from tests.builders import GPT_7B, job, layout
 from tests.search.simulated import timed
 
-VERSIONS = {"torch": "2.13.0"}
-IDENTITY = search_identity(job(), Source.MEASURED, "torch", VERSIONS)
+ENGINE = {"name": "torch", "versions": {"torch": "2.13.0"}}
+IDENTITY = search_identity(job(), Source.MEASURED, ENGINE)
 TRIAL = Trial(layout(32, tp=2, pp=4), replace(timed(1.5), gpu=GpuReadings("A100", 97.5, None, 60)))
 
 
@@ -30,13 +30,13 @@ def test_a_trial_comes_back_whole_and_plain_optuna_can_read_it(tmp_path):
 @pytest.mark.parametrize(
     "other",
     [
-        (job(replace(GPT_7B, seq_length=4096)), Source.MEASURED, "torch", VERSIONS),
-        (job(name="another card"), Source.MEASURED, "torch", VERSIONS),
-        (job(batch=128), Source.MEASURED, "torch", VERSIONS),
-        (job(nodes=2), Source.MEASURED, "torch", VERSIONS),
-        (job(), Source.TRACED, "torch", VERSIONS),
-        (job(), Source.MEASURED, "another engine", VERSIONS),
-        (job(), Source.MEASURED, "torch", {"torch": "2.13.1"}),
+        (job(replace(GPT_7B, seq_length=4096)), Source.MEASURED, ENGINE),
+        (job(name="another card"), Source.MEASURED, ENGINE),
+        (job(batch=128), Source.MEASURED, ENGINE),
+        (job(nodes=2), Source.MEASURED, ENGINE),
+        (job(), Source.TRACED, ENGINE),
+        (job(), Source.MEASURED, ENGINE | {"name": "another"}),
+        (job(), Source.MEASURED, ENGINE | {"versions": {"torch": "2.13.1"}}),
     ],
 )
 def test_a_changed_search_reuses_nothing_and_deletes_nothing(tmp_path, other):

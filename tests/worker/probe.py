@@ -28,20 +28,22 @@ def train(spec):
     host = join_group(spec.device)
     training = Training(spec, host.device, lambda: None)
     training.materialize()
+    whole = spec.layout.micro_batches(spec.global_batch_size)
     named = [pair for chunk in training.chunks for pair in chunk.named_parameters()]
     record = {
         "weights": {name: parameter.full_tensor().detach().cpu().clone() for name, parameter in named},
         "held": sum(parameter.to_local().numel() for _, parameter in named),
         "replica": training.mesh.get_local_rank("dp"),
-        "batches": [[part.cpu() for part in training.batch(number)] for number in range(STEPS)],
+        "batches": [[part.cpu() for part in training.batch(number, whole)] for number in range(STEPS)],
         "losses": [],
         "norms": [],
     }
     for number in range(STEPS):
         scale = training._optimizer.loss_scale.item()
-        losses, norm = training.step(number)
+        losses, norm = training.step(number, whole)
         record["losses"].append([loss.item() / scale for loss in losses])
         record["norms"].append(norm.item())
+    record["compiled_graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     slowest(0, host)
     return record
 
@@ -52,8 +54,8 @@ def profile(spec):
     training = Training(spec, torch.device("cpu"), lambda: None)
     with torch.autograd.profiler.profile(profile_memory=True) as profiler:
         training.materialize()
-        training.step(0)
-        training.step(1)
+        for number in range(2):
+            training.step(number, spec.layout.micro_batches(spec.global_batch_size))
     events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
     live = peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):

@@ -1,5 +1,6 @@
 """However it is laid out, the engine must train the model that a single process trains."""
 
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -50,6 +51,20 @@ def test_losses_and_gradient_norms_equal_a_single_process(launcher, tmp_path, mo
     shards = shape.tp * shape.pp * (shape.dp if shape.zero_stage else 1)
     if shards > 1:
         assert max(record["held"] for record in records) < 1.6 * architecture_of(model).num_parameters / shards
+
+
+def test_repeating_kv_heads_changes_no_loss(launcher, tmp_path):
+    trial = spec(LLAMA, layout(tp=2, mbs=2), batch=8, repeats_kv_heads=True)
+    records = run_probe(launcher, trial, tmp_path)
+    assert losses_and_norms(records)[0] == pytest.approx(single_process(trial, records)[0], abs=2e-5)
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler on CPUs")
+def test_compiling_changes_no_loss(launcher, tmp_path):
+    trial = spec(LLAMA, layout(dp=2, mbs=2, act_ckpt_layers=0), batch=8, compile=True)
+    records = run_probe(launcher, trial, tmp_path)
+    assert records[0]["compiled_graphs"] > 0
+    assert losses_and_norms(records)[0] == pytest.approx(single_process(trial, records)[0], abs=2e-5)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

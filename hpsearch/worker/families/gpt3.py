@@ -15,7 +15,7 @@ _PLAN = LayerPlan(
 )
 
 
-def build(model: ModelSpec, tp: int) -> Parts:
+def build(model: ModelSpec, tp: int, attention: str) -> Parts:
     config = GPT2Config(
         vocab_size=model.vocab_size,
         n_positions=model.seq_length,
@@ -30,7 +30,7 @@ def build(model: ModelSpec, tp: int) -> Parts:
         bos_token_id=None,
         eos_token_id=None,
     )
-    config._attn_implementation = "sdpa"
+    config._attn_implementation = attention
     whole = GPT2LMHeadModel(config)
     body = whole.transformer
     for layer in body.h:

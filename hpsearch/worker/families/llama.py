@@ -15,7 +15,7 @@ _PLAN = LayerPlan(
 )
 
 
-def build(model: ModelSpec, tp: int) -> Parts:
+def build(model: ModelSpec, tp: int, attention: str) -> Parts:
     config = LlamaConfig(
         vocab_size=model.vocab_size,
         max_position_embeddings=model.seq_length,
@@ -25,7 +25,7 @@ def build(model: ModelSpec, tp: int) -> Parts:
         num_attention_heads=model.num_heads,
         num_key_value_heads=model.num_kv_heads,
     )
-    config._attn_implementation = "sdpa"
+    config._attn_implementation = attention
     whole = LlamaForCausalLM(config)
 
     def layer_arguments(device: torch.device) -> LayerArguments:

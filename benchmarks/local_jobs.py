@@ -1,0 +1,31 @@
+"""What the benchmarks that run on this machine share."""
+
+import csv
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+MAIN = Path(__file__).parents[1] / "main.py"
+ROUNDS = 5
+
+Row = dict[str, str]
+
+
+def train(**settings: object) -> list[str]:
+    return [f"search_config.train_settings.{key}={value}" for key, value in settings.items()]
+
+
+def search(folder: Path, *arguments: str) -> tuple[float, list[Row]]:
+    """Runs the command on gpt3/tiny as a user would. Returns its wall time and its ranking."""
+    start = time.perf_counter()
+    subprocess.run([sys.executable, MAIN, f"base_results_dir={folder}", *arguments], check=True, capture_output=True)
+    seconds = time.perf_counter() - start
+    with (folder / "gpt3/tiny/final_result/final_summary_1nodes.csv").open(newline="") as file:
+        return seconds, list(csv.DictReader(file))
+
+
+def summary(values: Sequence[float], form: str = ".3f") -> str:
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"

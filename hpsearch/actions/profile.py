@@ -1,0 +1,34 @@
+"""action=profile: one trial, with a torch.profiler trace of one of its steps."""
+
+from hpsearch.actions.explain import named_layout
+from hpsearch.core.errors import InputError, NoWinnerError
+from hpsearch.core.protocol import profile_file
+from hpsearch.core.request import Request
+from hpsearch.core.trial import Order, Source, Status
+from hpsearch.engines.pytorch import TorchEngine
+from hpsearch.launchers.local import LocalLauncher
+from hpsearch.report.folder import ResultsFolder
+from hpsearch.report.terminal import say, show_files, show_job
+from hpsearch.search.evidence import choose_source
+
+
+def run(request: Request, knobs: dict[str, int]) -> None:
+    """It is not stored or ranked."""
+    source, lack = choose_source("auto", request.job.hardware, request.machine)
+    if source is not Source.MEASURED:
+        raise InputError(f"action=profile needs {request.job.hardware}, but {lack}. Try hardware=local.")
+    chosen = named_layout(request, knobs)
+    if chosen.estimate is None:
+        raise InputError(f"layout={chosen.layout.name} is not allowed: {chosen.reason}.")
+    show_job(request)
+    say(f"Profiling {chosen.layout.name}.")
+    folder = ResultsFolder(request)
+    logs = folder.root / "profiles" / request.config_name(chosen.layout.name)
+    with folder.locked(), LocalLauncher() as launcher:
+        folder.set_aside([logs])
+        engine = TorchEngine(request.job, source, request.trial_settings, launcher, profile=True)
+        outcome = engine.run(Order(chosen.layout, may_shorten=True), chosen.estimate, logs)
+    if outcome.status is not Status.OK:
+        raise NoWinnerError(f"The trial failed with {outcome.status}: {outcome.message}. Its logs are in {logs}.")
+    say("Open a trace in Perfetto or chrome://tracing.")
+    show_files(profile_file(logs, rank) for rank in range(chosen.layout.world_size))

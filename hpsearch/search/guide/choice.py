@@ -1,0 +1,53 @@
+"""Which option is worth the next trial, if any is."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from hpsearch.search.guide.memory import MemoryBelief
+from hpsearch.search.guide.options import Option, Sighting
+from hpsearch.search.guide.time import Array, Forecast, TimeBelief
+
+_WORTH_A_TRIAL = 0.008  # the least share of the step time that a trial must be expected to save
+_TIMINGS_TO_TRUST = 4  # with fewer, the beliefs are mostly untested, so a smaller saving is enough
+_LIKELY_ENOUGH = 0.25
+_FIRST_STAKE = 0.3  # until something has run, a success is worth as much as a step that is this much faster
+_HOPELESS = 0.02  # and an option is tried unless it is less likely to fit than this
+
+
+class Guide:
+    def __init__(self, options: Sequence[Option], capacity: float, limit: float) -> None:
+        """A device has `capacity` bytes, and an option can win only if it stays within `limit`."""
+        self._time, self._memory = TimeBelief(options), MemoryBelief(options, capacity, limit)
+
+    def choose(self, sightings: Sequence[Sighting], best: Sighting | None) -> int | None:
+        """The untried option with the largest expected saving: its chance to fit, times what it gains if it does."""
+        chances, forecasts = self._memory.chances(sightings), self._time.forecasts(sightings)
+        chances[[sighting.option for sighting in sightings]] = 0
+        if best and best.seconds:
+            savings = chances * _expected_gain(forecasts, np.log(best.seconds))
+            trust = min(sum(bool(sighting.seconds) for sighting in sightings) / _TIMINGS_TO_TRUST, 1)
+            worth_it = savings.max() > _WORTH_A_TRIAL * trust**2
+            return int(savings.argmax()) if worth_it else self._leader_with_less_checkpointing(best.option, chances)
+        if chances.max() < _HOPELESS:
+            return None
+        mean = np.sum([forecast.weight * forecast.mean for forecast in forecasts], axis=0)
+        fallback = mean[chances >= chances.max() / 2].min()
+        return int((chances * (fallback + _FIRST_STAKE - mean)).argmax())
+
+    def _leader_with_less_checkpointing(self, leader: int, chances: Array) -> int | None:
+        """However small that gain is, it is certain, and a winner must not recompute more than it has to."""
+        predicted = self._time.predicted
+        (leaner,) = np.nonzero(
+            self._memory.twins_of(leader) & (chances >= _LIKELY_ENOUGH) & (predicted < predicted[leader])
+        )
+        return int(leaner[predicted[leaner].argmin()]) if len(leaner) else None
+
+
+def _expected_gain(forecasts: Sequence[Forecast], to_beat: float) -> Array:
+    gain = np.zeros_like(forecasts[0].mean)
+    for weight, mean, deviation in forecasts:
+        # The logistic stand-in for a normal distribution: close to it, with a tail that allows for surprises.
+        scale = 0.58 * deviation
+        gain += weight * scale * np.logaddexp(0, (to_beat - mean) / scale)
+    return gain

@@ -1,0 +1,78 @@
+"""How likely each option is to fit.
+
+A guess is a factor for each part of the memory. Many are drawn, and each is weighted by how well it explains the
+trials. So one OOM counts against every layout that is large in the same way, and against no other.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hpsearch.core.layout import Layout
+from hpsearch.plan.planner import base_of
+from hpsearch.search.guide.options import Option, Sighting
+
+Array = NDArray[np.float64]
+
+_GUESSES, _GUESSES_KEPT = 20_000, 200
+# Standard deviations of the logarithm: of a factor on everything, and of one more on each part.
+_OVERALL_DOUBT = 0.2
+_PART_DOUBTS = np.array([0.15, 0.25, 0.6, 0.4])  # model state, activations, logits, buffers and slack
+_UNEXPLAINED = 0.03  # what no set of factors gets right about a single layout
+_UNEXPLAINED_OF_A_TWIN = 0.005
+_FLUKE = 0.01  # the chance of an OOM, or of none, for a reason that has nothing to do with the layout
+
+
+class MemoryBelief:
+    def __init__(self, options: Sequence[Option], capacity: float, limit: float) -> None:
+        self._capacity, self._limit = capacity, limit
+        self._parts = np.zeros((len(options), max(len(option.memories) for option in options), len(_PART_DOUBTS)))
+        for parts, option in zip(self._parts, options, strict=True):
+            for stage, m in enumerate(option.memories):
+                parts[stage] = m.weights + m.gradients + m.optimizer, m.activations, m.logits, m.buffers + m.slack
+        self._context = options[0].memories[0].context
+        numbers: dict[Layout, int] = {}
+        self._bases = np.array([numbers.setdefault(base_of(option.layout), len(numbers)) for option in options])
+        chance = np.random.default_rng(0)
+        overall = chance.standard_t(3, _GUESSES).clip(-20, 20)  # with tails, for a trainer that is far off
+        draws = chance.standard_normal((len(_PART_DOUBTS), _GUESSES))
+        self._factors: Array = np.exp(_OVERALL_DOUBT * overall + _PART_DOUBTS[:, None] * draws)
+
+    def chances(self, sightings: Sequence[Sighting]) -> Array:
+        """For each option, the chance that it stays within the limit."""
+        evidence = np.zeros(_GUESSES)
+        for sighting in sightings:
+            peaks = self._peaks(self._parts[[sighting.option]], self._factors)[0]
+            if sighting.ran_out_of_memory is not None:
+                fits = _chance_below(self._capacity, peaks)
+                evidence += np.log(_FLUKE + (1 - fits if sighting.ran_out_of_memory else fits))
+            if sighting.peak_bytes:  # Student's t, so that one odd reading does not overrule the others
+                evidence -= 2 * np.log1p((np.log(peaks / sighting.peak_bytes) / _UNEXPLAINED) ** 2 / 3)
+        weights = np.cumsum(np.exp(evidence - evidence.max()))
+        kept = np.searchsorted(weights, (np.arange(_GUESSES_KEPT) + 0.5) / _GUESSES_KEPT * weights[-1])
+        peaks = self._peaks(self._parts, self._factors[:, kept])
+        chances: Array = _chance_below(self._limit, peaks).mean(axis=1)
+        for sighting in sightings:
+            if sighting.peak_bytes:  # the same layout at another checkpoint count differs only by those layers
+                twins = self.twins_of(sighting.option)
+                shifted = (peaks[twins] - peaks[sighting.option] + sighting.peak_bytes).clip(min=1)
+                chances[twins] = _chance_below(self._limit, shifted, _UNEXPLAINED_OF_A_TWIN).mean(axis=1)
+        return chances
+
+    def twins_of(self, option: int) -> NDArray[np.bool_]:
+        """Which options differ from this one in nothing but checkpointing."""
+        twins: NDArray[np.bool_] = self._bases == self._bases[option]
+        return twins
+
+    def _peaks(self, parts: Array, factors: Array) -> Array:
+        peaks: Array = parts[:, 0] @ factors
+        for stage in range(1, parts.shape[1]):
+            np.maximum(peaks, parts[:, stage] @ factors, out=peaks)
+        peaks += self._context
+        return peaks
+
+
+def _chance_below(limit: float, peaks: Array, doubt: float = _UNEXPLAINED) -> Array:
+    chance: Array = (1 + np.tanh(0.85 * np.log(limit / peaks) / doubt)) / 2  # close to the normal distribution
+    return chance

@@ -1,0 +1,130 @@
+"""For each source of evidence: which trials to run, and what they say about the job's layouts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from hpsearch.core.layout import Layout
+from hpsearch.core.request import StrategyName
+from hpsearch.core.result import Result
+from hpsearch.core.trial import Order, Outcome, PieceTimes, Source, Status, Trial
+from hpsearch.plan.planner import Plan
+from hpsearch.search.guided import Guided
+from hpsearch.search.ranking import fastest_first, judge_all
+from hpsearch.search.strategies import confirming, grid, tpe
+
+_SLICE_LAYERS = 2
+_SLICE_BYTES_PER_PARAMETER = 26  # unsharded state, and the copies that end a step
+
+
+class Method(Protocol):
+    """It keeps nothing between calls but caches, so a resumed search goes on as it would have."""
+
+    @property
+    def when_done(self) -> str:
+        """Why the search stops once there are no orders."""
+
+    def usable(self, stored: Sequence[Trial]) -> list[Trial]: ...
+
+    def orders(self, trials: Sequence[Trial], trials_left: int) -> list[Order]:
+        """The most wanted first."""
+
+    def results(self, trials: Sequence[Trial]) -> list[Result]: ...
+
+
+def method_for(plan: Plan, source: Source, strategy: StrategyName, top_n: int) -> Method:
+    if source is Source.MEASURED:
+        return Measuring(plan, strategy)
+    return Slicing(plan) if source is Source.PROFILED else Tracing(plan, top_n)
+
+
+class Measuring:
+    def __init__(self, plan: Plan, strategy: StrategyName) -> None:
+        self._plan, self._strategy, self._guided = plan, strategy, Guided(plan)
+
+    @property
+    def when_done(self) -> str:
+        return "no untried layout is likely to win" if self._strategy == "guided" else "nothing is left to try"
+
+    def usable(self, stored: Sequence[Trial]) -> list[Trial]:
+        """A pruned trial stands only while something beats it, and only the guided strategy accepts a short cut."""
+        trials = [trial for trial in stored if self._plan.offers(trial.layout)]
+        if self._strategy != "guided":
+            return [t for t in trials if t.outcome.status is not Status.PRUNED and not t.outcome.extrapolated]
+        best = min((result.step_time or 0 for result in fastest_first(self.results(trials))), default=float("inf"))
+        return [t for t in trials if t.outcome.status is not Status.PRUNED or min(t.outcome.step_times) > best]
+
+    def orders(self, trials: Sequence[Trial], trials_left: int) -> list[Order]:
+        results = self.results(trials)
+        if self._strategy == "guided":
+            return self._guided(results, trials_left)
+        return [Order(layout) for layout in (grid if self._strategy == "grid" else tpe)(self._plan, results)]
+
+    def results(self, trials: Sequence[Trial]) -> list[Result]:
+        return judge_all(self._plan, Source.MEASURED, trials)
+
+
+@dataclass(frozen=True)
+class Tracing:
+    plan: Plan
+    top_n: int
+    when_done: str = "the best-predicted layouts have been traced"
+
+    def usable(self, stored: Sequence[Trial]) -> list[Trial]:
+        return [trial for trial in stored if self.plan.offers(trial.layout)]
+
+    def orders(self, trials: Sequence[Trial], trials_left: int) -> list[Order]:
+        return [Order(layout) for layout in confirming(self.plan, self.results(trials), self.top_n)]
+
+    def results(self, trials: Sequence[Trial]) -> list[Result]:
+        return judge_all(self.plan, Source.TRACED, trials)
+
+
+class Slicing:
+    """A trial times a slice: one rank's share of a micro-batch, which all layouts of that TP and MBS have in common."""
+
+    when_done = "every TP and micro-batch has been timed"
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._best_of_slice: dict[Layout, Layout] = {}
+        for candidate in plan.fitting:
+            self._best_of_slice.setdefault(self.slice_of(candidate.layout), candidate.layout)
+
+    def slice_of(self, layout: Layout) -> Layout:
+        pieces = self._plan.cost.pieces(layout)
+        per_layer = pieces.layer.parameters * _SLICE_BYTES_PER_PARAMETER + pieces.layer.saved + pieces.layer.scratch
+        layers = _SLICE_LAYERS if _SLICE_LAYERS * per_layer < self._plan.memory_limit / 1.2 else 1
+        return Layout(tp=layout.tp, mbs=layout.mbs, sequence_parallel=layout.sequence_parallel, stage_layers=(layers,))
+
+    def usable(self, stored: Sequence[Trial]) -> list[Trial]:
+        return [trial for trial in stored if trial.layout in self._best_of_slice]
+
+    def orders(self, trials: Sequence[Trial], trials_left: int) -> list[Order]:
+        timed = {trial.layout for trial in trials}
+        return [Order(part) for part in self._best_of_slice if part not in timed]
+
+    def results(self, trials: Sequence[Trial]) -> list[Result]:
+        """Every fitting layout whose slice was timed, and the best layout of each slice that failed."""
+        outcomes = {trial.layout: trial.outcome for trial in trials}
+        timed: dict[tuple[int, int], PieceTimes] = {
+            (part.tp, part.mbs): outcome.pieces for part, outcome in outcomes.items() if outcome.pieces
+        }
+        cost = self._plan.cost.with_timings(timed)
+
+        def result(layout: Layout, outcome: Outcome) -> Result:
+            estimate = self._plan.estimate(layout)
+            return Result(
+                layout=layout,
+                source=Source.PROFILED,
+                status=outcome.status,
+                message=outcome.message and f"its slice failed: {outcome.message}",
+                step_time=sum(cost.step_time(layout)) if outcome.pieces else None,
+                peak_bytes=estimate.memory.total,
+                outcome=outcome,
+                estimate=estimate,
+            )
+
+        fitting = [row.layout for row in self._plan.fitting if (row.layout.tp, row.layout.mbs) in timed]
+        failed = [self._best_of_slice[part] for part, outcome in outcomes.items() if not outcome.pieces]
+        return [result(layout, outcomes[self.slice_of(layout)]) for layout in (*fitting, *failed)]

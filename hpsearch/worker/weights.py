@@ -1,0 +1,24 @@
+"""Gives a chunk its memory and its first values."""
+
+import zlib
+
+import torch
+
+from hpsearch.worker.chunk import Chunk, local
+from hpsearch.worker.optimizer import shard_coordinates
+
+_WEIGHT_STD = 0.02
+
+
+@torch.no_grad()
+def materialize(chunk: Chunk, device: torch.device, tied: bool) -> None:
+    """Seeds by name and position, so that every copy of a shard starts equal without any being sent."""
+    chunk.to_empty(device=device)
+    for name, parameter in chunk.named_parameters():
+        shard = local(parameter)
+        if parameter.ndim > 1:
+            twin = "embedding.weight" if tied and name == "head.weight" else name
+            seed = zlib.crc32(f"{twin}{shard_coordinates(parameter)}".encode())
+            shard.normal_(std=_WEIGHT_STD, generator=torch.Generator(device).manual_seed(seed))
+        else:
+            shard.fill_(0.0 if name.endswith("bias") else 1.0)

@@ -1,0 +1,112 @@
+"""The guided strategy on made-up clusters that differ from the cost model in known ways."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from hpsearch.core.trial import Outcome, Status
+from hpsearch.plan.planner import with_checkpoints
+from hpsearch.search.ranking import fastest_first
+from tests.builders import GPT, LLAMA_8B, job, plan
+from tests.search.simulated import search, timed
+
+CLUSTER = plan(job(LLAMA_8B, nodes=2, batch=128), vp=(1,))
+TOY = plan(job(GPT, gpus=2, batch=8), tp=(1,), pp=(1,), mbs=(4,), act_ckpt_layers=(0,))  # ZeRO 0, 1 and 3
+
+
+class Truth:
+    def __init__(self, time=(), memory=(), overall_memory=1):
+        self.time, self.memory, self.overall_memory, self.orders = dict(time), dict(memory), overall_memory, []
+
+    def seconds(self, layout):
+        return sum(part * self.time.get(name, 1) for name, part in CLUSTER.estimate(layout).time._asdict().items())
+
+    def peak(self, layout):
+        stages = [memory._asdict() for memory in CLUSTER.cost.contenders(layout).values()]
+        return self.overall_memory * max(
+            sum(size * self.memory.get(name, 1) for name, size in s.items()) for s in stages
+        )
+
+    def best_seconds(self):
+        layouts = (with_checkpoints(base, count) for base in CLUSTER.bases for count in CLUSTER.counts(base))
+        return min(self.seconds(layout) for layout in layouts if self.peak(layout) <= CLUSTER.memory_limit)
+
+    def __call__(self, order):
+        self.orders.append(order)
+        peak = self.peak(order.layout)
+        return timed(self.seconds(order.layout), round(peak)) if peak <= CLUSTER.capacity else Outcome(Status.OOM)
+
+
+@pytest.mark.parametrize(
+    "truth",
+    [
+        Truth(),
+        Truth(overall_memory=1.4),
+        Truth(overall_memory=0.6),
+        Truth(memory={"logits": 3}),
+        Truth(time={"dp_traffic": 8}),
+        Truth(time={"tp_traffic": 4, "pointwise": 0.6}, memory={"activations": 1.4}),
+    ],
+    ids=["as predicted", "40% more memory", "40% less memory", "large logits", "slow network", "slow links"],
+)
+def test_it_finds_the_best_of_hundreds_in_a_handful(tmp_path, truth):
+    results, reason = search(CLUSTER, tmp_path, truth, "guided")
+    assert fastest_first(results)[0].step_time <= 1.015 * truth.best_seconds()
+    assert len(results) <= 10 and sum(result.status is Status.OOM for result in results) <= 3
+    assert "likely to win" in reason
+
+
+def test_when_nothing_fits_it_does_not_walk_down_the_list(tmp_path):
+    results, _ = search(CLUSTER, tmp_path, Truth(overall_memory=20), "guided")
+    assert 1 < len(results) <= 12
+
+
+def test_an_interrupted_search_goes_on_as_it_would_have(tmp_path):
+    whole, parts = Truth(overall_memory=1.3), Truth(overall_memory=1.3)
+    (tmp_path / "whole").mkdir()
+    search(CLUSTER, tmp_path / "whole", whole, "guided")
+    for limit in (1, 3, 100):
+        search(CLUSTER, tmp_path, parts, "guided", max_trials=limit)
+    assert parts.orders == whole.orders
+
+
+@pytest.mark.parametrize(("gap", "runs", "tied"), [(0.0, 3, True), (0.15, 1, False)])
+def test_close_finalists_are_measured_again_in_turn_and_a_tie_is_called(tmp_path, gap, runs, tied):
+    noise, ran = random.Random(0), []
+
+    def run(order):
+        ran.append(order.layout.zero_stage)
+        seconds = {0: 1, 1: 1 + gap, 3: 1.19}[order.layout.zero_stage]
+        return Outcome(Status.OK, step_times=tuple(seconds * noise.gauss(1, 0.02) for _ in range(5)), device_bytes=1)
+
+    first, second, *_ = fastest_first(search(TOY, tmp_path, run, "guided")[0])
+    assert (first.runs, second.runs, second.ties_with(first)) == (runs, runs, tied)
+    assert not tied or ran[-4:] == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("limit", [2, 100])
+def test_the_winner_is_measured_on_whole_steps_even_if_shortened_ones_flattered_another(tmp_path, limit):
+    def run(order):
+        flattery = 0.8 if order.may_shorten and order.layout.zero_stage == 3 else 1
+        return timed((1 + order.layout.zero_stage / 20) * flattery, extrapolated=order.may_shorten)
+
+    winner = fastest_first(search(TOY, tmp_path, run, "guided", max_trials=limit)[0])[0]
+    assert not winner.outcome.extrapolated
+    assert limit == 2 or winner.layout.zero_stage == 0
+
+
+def test_a_pruned_layout_is_tried_again_by_the_grid_or_once_nothing_beats_it(tmp_path):
+    ran = Counter()
+
+    def run(order):
+        ran[order.layout] += 1
+        seconds = 1 if len(ran) == 1 else 2
+        behind = order.prune_above is not None and seconds > order.prune_above
+        return Outcome(Status.PRUNED if behind else Status.OK, step_times=(seconds,) * 2, device_bytes=1)
+
+    _, pruned, *_ = search(TOY, tmp_path, run, "guided")[0]
+    assert (pruned.status, pruned.step_time) == (Status.PRUNED, 2)
+    alone = plan(TOY.job, tp=(1,), pp=(1,), mbs=(4,), act_ckpt_layers=(0,), zero_stage=(pruned.layout.zero_stage,))
+    assert [result.status for result in search(alone, tmp_path, run, "guided")[0]] == [Status.OK]
+    assert [result.status for result in search(TOY, tmp_path, run, "grid")[0]] == [Status.OK] * 3
