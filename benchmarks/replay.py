@@ -2,7 +2,8 @@
 
 Each group's rows are the candidates. A trial reveals one row's status, step time and peak memory, and nothing else.
 A row says only whether it ran, so no memory headroom is asked of it; and it can be revealed once, so nothing is
-measured again. Figures are means over the groups that have at least five timed rows.
+measured again. A row that the planner refuses is never tried, but counts for the true best and the grid.
+Figures are means over the groups that have at least five timed rows.
 """
 
 import argparse
@@ -11,7 +12,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hpsearch.config.catalog import load_trainer
 from hpsearch.config.layouts import REQUIRED_COLUMNS, read_case
 from hpsearch.config.spreadsheet import Row, read_sheet
 from hpsearch.core.errors import InputError
@@ -35,6 +35,10 @@ class Handicap:
     memory_skew: float = 1
     logits_skew: float = 1
 
+    def as_read(self, row: Row) -> Row:
+        hidden = row.columns.get("framework") if self.blank_framework else None
+        return replace(row, cells=["" if index == hidden else cell for index, cell in enumerate(row.cells)])
+
     def applied_to(self, option: Option) -> Option:
         scaled = [m._make(part * self.memory_skew for part in m)._replace(context=m.context) for m in option.memories]
         return replace(option, memories=tuple(m._replace(logits=m.logits * self.logits_skew) for m in scaled))
@@ -45,13 +49,12 @@ def replay(rows: Sequence[Row], handicap: Handicap) -> list[Row]:
     candidates, options, capacity = [], [], 0.0
     for row in rows:
         try:
-            case = read_case(row)
+            case = read_case(handicap.as_read(row))
         except InputError:
             continue
-        trainer = load_trainer("generic") if handicap.blank_framework else case.trainer
-        if not refusal(case.job, trainer, case.layout):
+        if not refusal(case.job, case.trainer, case.layout):
             candidates.append(row)
-            options.append(handicap.applied_to(option_of(CostModel(case.job, trainer), case.layout)))
+            options.append(handicap.applied_to(option_of(CostModel(case.job, case.trainer), case.layout)))
             capacity = case.job.hardware.device.memory_bytes
     if not options:
         return []

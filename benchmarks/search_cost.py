@@ -20,7 +20,7 @@ from hpsearch.engines.pytorch import TorchEngine
 from hpsearch.launchers.local import LocalLauncher
 from hpsearch.plan.planner import Plan
 
-JOB = train(micro_batch_sizes=[2, 4], act_ckpt_layers=[0, 1, 2], limit_search_runs=100)
+JOB = train(micro_batch_sizes=[2, 4], act_ckpt_layers=[0, 1, 2], virtual_pipeline_sizes=1, limit_search_runs=100)
 SEARCHES = {
     "guided": ["strategy=guided"],
     "grid": ["strategy=grid", "trials.tolerance=0", *train(max_steps_per_run=50)],

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -69,6 +70,15 @@ def test_a_grid_measures_every_kind_of_layout_and_ranks_it(searched):
     assert yaml.safe_load(OPTIMAL.read_text())["evidence"]["config_name"] == rows[0]["Config Name"]
     assert yaml.safe_load((FOLDER / "base_cfg.yaml").read_text())["num_parameters"] == 30080
     assert [path.name for path in Path().iterdir()] == ["results"]
+
+
+def test_timed_trials_never_run_at_the_same_time(searched):
+    spans = [
+        [(logs / name).stat().st_mtime for name in ("spec.json", "rank1.json")]
+        for logs in FOLDER.glob("training_logs/*")
+    ]
+    assert len(spans) == 12
+    assert all(ended <= begun for (_, ended), (begun, _) in pairwise(sorted(spans)))
 
 
 @pytest.mark.parametrize("again", [[], ["action=report"]])

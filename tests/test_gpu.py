@@ -57,6 +57,16 @@ def test_a_real_oom_under_a_cap_is_an_oom(launcher, tmp_path):
     assert engine.run(Order(shape), plan(capped).estimate(shape), tmp_path).status is Status.OOM
 
 
+def test_a_slice_is_within_15_percent_of_the_whole_step(launcher, tmp_path):
+    alone, shape = job(SMALL_LLAMA, gpus=1, batch=32), layout(mbs=4)
+    whole, sliced = (
+        TorchEngine(alone, source, TrialSettings(), launcher).run(Order(part), None, tmp_path)
+        for source, part in ((Source.MEASURED, shape), (Source.PROFILED, layout(2, mbs=4)))
+    )
+    composed = plan(alone).cost.with_timings({(1, 4): sliced.pieces}).step_time(shape)
+    assert sum(composed) == pytest.approx(whole.step_time, rel=0.15)
+
+
 def test_a_search_records_the_gpus_readings(tmp_path):
     assert main([f"base_results_dir={tmp_path}", "search_config.train_settings.limit_search_runs=2"]) == 0
     row = read_rows(tmp_path / "gpt3/tiny/final_result/final_summary_1nodes.csv")[0]

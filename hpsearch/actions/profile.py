@@ -23,10 +23,10 @@ def run(request: Request, knobs: dict[str, int]) -> None:
     show_job(request)
     say(f"Profiling {chosen.layout.name}.")
     folder = ResultsFolder(request)
-    logs = folder.root / "profiles" / request.config_name(chosen.layout.name)
+    logs = folder.profiles / request.config_name(chosen.layout.name)
     with folder.locked(), LocalLauncher() as launcher:
         folder.set_aside([logs])
-        engine = TorchEngine(request.job, source, request.trial_settings, launcher, profile=True)
+        engine = TorchEngine(request.job, source, request.trial_settings, launcher, folder.compiled, profile=True)
         outcome = engine.run(Order(chosen.layout, may_shorten=True), chosen.estimate, logs)
     if outcome.status is not Status.OK:
         raise NoWinnerError(f"The trial failed with {outcome.status}: {outcome.message}. Its logs are in {logs}.")

@@ -81,7 +81,7 @@ class _Session:
 
     def search(self, method: Method, store: Store, launcher: Launcher, trials: list[Trial]) -> None:
         request, slicing = self.request, self.source is Source.PROFILED
-        engine = pytorch.TorchEngine(request.job, self.source, request.trial_settings, launcher)
+        engine = pytorch.TorchEngine(request.job, self.source, request.trial_settings, launcher, self.folder.compiled)
 
         def run_trial(order: Order) -> Outcome:
             layout = order.layout
@@ -110,10 +110,12 @@ class _Session:
         if not ranking.ranked:
             if earlier := folder.set_aside([folder.summary, folder.optimal_config]):
                 say(f"Moved the earlier winner to {earlier}.")
-            raise NoWinnerError(_why_no_winner(self.plan, ranking, folder))
+            raise NoWinnerError(_why_no_winner(self.plan, ranking, folder, bool(untried)))
         write_summary(folder.summary, request, ranking.ranked)
         engine = self.identity["engine"]
-        write_optimal_config(folder.optimal_config, request, ranking.ranked[0], engine, fingerprint(self.identity))
+        write_optimal_config(
+            folder.optimal_config, request, ranking.ranked[0], engine, fingerprint(self.identity), not untried
+        )
         show_ranking(request, ranking)
         if untried:
             next_up = slice_name(untried[0].layout) if self.source is Source.PROFILED else untried[0].layout.name
@@ -137,7 +139,7 @@ def _traces_at_once(machine: Machine) -> int:
     return max(1, min(machine.cores, machine.host_memory_bytes // 2 // _BYTES_PER_TRACE, _MOST_TRACES_AT_ONCE))
 
 
-def _why_no_winner(plan: Plan, ranking: Ranking, folder: ResultsFolder) -> str:
+def _why_no_winner(plan: Plan, ranking: Ranking, folder: ResultsFolder, cut_short: bool) -> str:
     if not ranking.failed:
         return f"{why_nothing_fits(plan)} Every layout's reason is in {folder.candidates}."
     status, count = Counter(result.status for result in ranking.failed).most_common(1)[0]
@@ -147,6 +149,8 @@ def _why_no_winner(plan: Plan, ranking: Ranking, folder: ResultsFolder) -> str:
         if status in TOO_LARGE
         else "Once the cause is fixed, add trials.retry_failed=true."
     )
+    if cut_short:
+        fix = "A limit ended the search with layouts untried: raise limit_search_runs or max_gpu_hours."
     return (
         f"Every trial failed; {count} of {len(ranking.failed)} with {status}, such as {example.layout.name}: "
         f"{example.message.rstrip('. ')}. {fix} See {folder.failures} and the logs in {folder.logs}."

@@ -26,6 +26,11 @@ class Status(StrEnum):
     PRUNED = "pruned"
     ERROR = "error"
 
+    @property
+    def may_be_a_mishap(self) -> bool:
+        """Whether the same trial could end otherwise."""
+        return self in (Status.ERROR, Status.TIMEOUT, Status.HOST_OOM)
+
 
 @dataclass(frozen=True)
 class GpuReadings:

@@ -50,6 +50,7 @@ class TorchEngine:
     source: Source
     settings: TrialSettings
     launcher: Launcher
+    cache: Path | None = None  # for compiled kernels
     profile: bool = False
     _share_imports: bool = True
 
@@ -84,8 +85,8 @@ class TorchEngine:
         shutil.rmtree(folder, ignore_errors=True)  # an interrupted attempt's reports must not pass for this one's
         write_message(folder / SPEC_FILE, spec)
         environment = {"CUDA_VISIBLE_DEVICES": ""} if tracing or device.kind == "cpu" else {}
-        if settings.compile:
-            environment["TORCHINDUCTOR_CACHE_DIR"] = str(folder.absolute().parent / ".compiled")
+        if self.cache:
+            environment["TORCHINDUCTOR_CACHE_DIR"] = str(self.cache.absolute())
         launch = Launch(
             module="hpsearch.worker.trial",
             folder=folder.absolute(),

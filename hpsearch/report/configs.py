@@ -21,7 +21,7 @@ def write_base_config(path: Path, request: Request) -> None:
 
 
 def write_optimal_config(
-    path: Path, request: Request, winner: Result, engine: dict[str, Any], fingerprint: str
+    path: Path, request: Request, winner: Result, engine: dict[str, Any], fingerprint: str, finished: bool
 ) -> None:
     assert winner.step_time is not None and winner.peak_bytes is not None
     times = winner.outcome.step_times
@@ -34,6 +34,7 @@ def write_optimal_config(
         "peak_memory_gib": round(winner.peak_bytes / GIB, 4),
         "days_to_train": float(f"{throughput(request.job, winner.step_time, request.training_tokens).days:.4g}"),
         "config_name": request.config_name(winner.layout.name),
+        "search_finished": finished,
         "fingerprint": fingerprint,
     }
     layout = asdict(winner.layout) | {"micro_batches": winner.layout.micro_batches(request.job.global_batch_size)}

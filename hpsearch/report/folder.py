@@ -22,6 +22,8 @@ class ResultsFolder:
         self.candidates = root / "candidates.csv"
         self.scaling = root / "scaling.csv"
         self.logs = root / "training_logs"
+        self.profiles = root / "profiles"
+        self.compiled = root / ".compiled"
         self.summary = root / "final_result" / f"final_summary_{nodes}.csv"
         self.failures = root / "final_result" / f"failed_jobs_{nodes}.csv"
         self.optimal_config = root / "final_result" / f"optimal_config_{request.size_name}_{nodes}.yaml"

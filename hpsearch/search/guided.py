@@ -32,7 +32,7 @@ class Guided:
         # The last trial is kept for the leader, if that has not yet run a whole step.
         if ranked and ranked[0].outcome.extrapolated and trials_left == 1:
             return [Order(ranked[0].layout)]
-        return self._exploring(results, ranked) or _final(ranked)
+        return _reopened(results, ranked) or self._exploring(results, ranked) or _final(ranked)
 
     def _exploring(self, results: Sequence[Result], ranked: Sequence[Result]) -> list[Order]:
         if not self._options:
@@ -55,6 +55,13 @@ def _sighting(option: int, result: Result) -> Sighting:
         seconds=result.step_time,
         seconds_error=result.time_error / result.step_time if result.step_time else 0,
     )
+
+
+def _reopened(results: Sequence[Result], ranked: Sequence[Result]) -> list[Order]:
+    """A layout stays pruned only while the leader beats it, and leaders can fall."""
+    to_beat = ranked[0].step_time or 0 if ranked else float("inf")
+    pruned = (result for result in results if result.status is Status.PRUNED)
+    return [Order(result.layout, may_shorten=True) for result in pruned if min(result.outcome.step_times) < to_beat]
 
 
 def _final(ranked: Sequence[Result]) -> list[Order]:

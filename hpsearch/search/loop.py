@@ -7,11 +7,9 @@ from typing import Protocol
 
 from hpsearch.core.request import SearchLimits
 from hpsearch.core.result import Result
-from hpsearch.core.trial import Order, Outcome, Status, Trial
+from hpsearch.core.trial import Order, Outcome, Trial
 from hpsearch.search.methods import Method
 from hpsearch.search.store import Store
-
-_WORTH_RETRYING = (Status.ERROR, Status.TIMEOUT, Status.HOST_OOM)
 
 
 class Progress(Protocol):
@@ -26,7 +24,7 @@ def stored_trials(store: Store, method: Method, *, retry_failed: bool = False) -
     latest = {trial.layout: trial for trial in trials}
 
     def is_void(trial: Trial) -> bool:
-        return trial.outcome.status in _WORTH_RETRYING and (retry_failed or trial is not latest[trial.layout])
+        return trial.outcome.status.may_be_a_mishap and (retry_failed or trial is not latest[trial.layout])
 
     return method.usable([trial for trial in trials if not is_void(trial)])
 

@@ -1,16 +1,17 @@
 """For each source of evidence: which trials to run, and what they say about the job's layouts."""
 
+import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from hpsearch.core.layout import Layout
 from hpsearch.core.request import StrategyName
 from hpsearch.core.result import Result
-from hpsearch.core.trial import Order, Outcome, PieceTimes, Source, Status, Trial
+from hpsearch.core.trial import Order, Outcome, Source, Status, Trial
 from hpsearch.plan.planner import Plan
 from hpsearch.search.guided import Guided
-from hpsearch.search.ranking import fastest_first, judge_all
+from hpsearch.search.ranking import judge_all
 from hpsearch.search.strategies import confirming, grid, tpe
 
 _SLICE_LAYERS = 2
@@ -47,12 +48,11 @@ class Measuring:
         return "no untried layout is likely to win" if self._strategy == "guided" else "nothing is left to try"
 
     def usable(self, stored: Sequence[Trial]) -> list[Trial]:
-        """A pruned trial stands only while something beats it, and only the guided strategy accepts a short cut."""
+        """Only the guided strategy accepts a trial that took a short cut."""
         trials = [trial for trial in stored if self._plan.offers(trial.layout)]
-        if self._strategy != "guided":
-            return [t for t in trials if t.outcome.status is not Status.PRUNED and not t.outcome.extrapolated]
-        best = min((result.step_time or 0 for result in fastest_first(self.results(trials))), default=float("inf"))
-        return [t for t in trials if t.outcome.status is not Status.PRUNED or min(t.outcome.step_times) > best]
+        if self._strategy == "guided":
+            return trials
+        return [t for t in trials if t.outcome.status is not Status.PRUNED and not t.outcome.extrapolated]
 
     def orders(self, trials: Sequence[Trial], trials_left: int) -> list[Order]:
         results = self.results(trials)
@@ -107,9 +107,10 @@ class Slicing:
     def results(self, trials: Sequence[Trial]) -> list[Result]:
         """Every fitting layout whose slice was timed, and the best layout of each slice that failed."""
         outcomes = {trial.layout: trial.outcome for trial in trials}
-        timed: dict[tuple[int, int], PieceTimes] = {
-            (part.tp, part.mbs): outcome.pieces for part, outcome in outcomes.items() if outcome.pieces
-        }
+        timed = {(part.tp, part.mbs): outcome.pieces for part, outcome in outcomes.items() if outcome.pieces}
+        if timed:  # it is the small difference of two timings, and alike for all slices, so they share one figure
+            handling = statistics.median(pieces.handling_per_parameter for pieces in timed.values())
+            timed = {key: replace(pieces, handling_per_parameter=handling) for key, pieces in timed.items()}
         cost = self._plan.cost.with_timings(timed)
 
         def result(layout: Layout, outcome: Outcome) -> Result:

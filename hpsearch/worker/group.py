@@ -29,7 +29,7 @@ def join_group(kind: DeviceKind) -> Cpu | Cuda:
 
 
 def stand_in_for(stage: int, layout: Layout) -> None:
-    """Becomes the first rank of a stage, in a group whose other ranks do not exist and whose collectives do nothing."""
+    """Becomes the first rank of a stage, in a group whose other ranks do not exist. Its collectives only copy."""
     rank = stage * layout.world_size // layout.pp
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=layout.world_size)
 

@@ -1,5 +1,6 @@
 """Times one rank's share of each piece of a model, on one device. It has no peers to wait for."""
 
+import gc
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -39,10 +40,13 @@ def measure_slice(spec: TrialSpec, on_progress: Callable[[], None]) -> RankRepor
     stand_in_for(0, spec.layout)
     mesh = init_device_mesh(host.device.type, (1, spec.layout.tp), mesh_dim_names=("dp", "tp"))
     (layers,) = spec.layout.stage_layers
+    # Four pieces share the time, and each round of a piece runs more passes than the one that it reports.
+    budget = replace(spec.budget, max_seconds=spec.budget.max_seconds / 4 / (_PASSES + 3))
 
     def timed(index: int, checkpointed: int = 0) -> _Timing:
         layout = replace(spec.layout, stage_layers=(0, layers, 0), act_ckpt_layers=checkpointed)
-        piece = replace(spec, layout=layout, model=replace(spec.model, num_layers=layers))
+        piece = replace(spec, layout=layout, budget=budget, model=replace(spec.model, num_layers=layers))
+        gc.collect()  # FSDP's cycles would keep the previous piece
         with loss_parallel() if layout.tp > 1 else nullcontext():
             return _time_chunk(piece, index, mesh, host, on_progress)
 

@@ -40,6 +40,10 @@ class Training:
         self._seen_mbs = 0
         self._tie_group = _first_and_last_stage(self.mesh) if model.tied_embeddings and layout.pp > 1 else None
 
+        # NCCL takes its buffers on a group's first use. In mid-step, torch's cache might have left it no room.
+        for group in filter(None, [*self.mesh.get_all_groups(), self._tie_group]):
+            dist.all_reduce(torch.zeros(1, device=device), group=group)
+
         with torch.device("meta"):
             parts = build_parts(spec)
         indices = range(self._stage, len(layout.stage_layers), layout.pp)

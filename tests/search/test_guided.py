@@ -110,3 +110,22 @@ def test_a_pruned_layout_is_tried_again_by_the_grid_or_once_nothing_beats_it(tmp
     alone = plan(TOY.job, tp=(1,), pp=(1,), mbs=(4,), act_ckpt_layers=(0,), zero_stage=(pruned.layout.zero_stage,))
     assert [result.status for result in search(alone, tmp_path, run, "guided")[0]] == [Status.OK]
     assert [result.status for result in search(TOY, tmp_path, run, "grid")[0]] == [Status.OK] * 3
+
+
+def test_a_pruned_layout_gets_its_turn_when_the_leader_falls(tmp_path):
+    ran = []
+
+    def run(order):
+        ran.append(order.layout)
+        if order.layout == ran[0]:
+            return timed(1, extrapolated=True) if order.may_shorten else Outcome(Status.ERROR)
+        return Outcome(Status.PRUNED if order.prune_above == 1.2 else Status.OK, step_times=(2, 2), device_bytes=1)
+
+    results, _ = search(TOY, tmp_path, run, "guided")
+    assert ran.count(ran[1]) > 1 and fastest_first(results)
+
+
+def test_a_broken_set_up_costs_only_a_few_trials(tmp_path):
+    results, _ = search(CLUSTER, tmp_path, lambda order: Outcome(Status.TIMEOUT), "guided")
+    assert 3 < len(results) <= 8
+    assert len({(result.layout.tp, result.layout.pp) for result in results}) > 3

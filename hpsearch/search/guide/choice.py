@@ -10,20 +10,23 @@ from hpsearch.search.guide.time import Array, Forecast, TimeBelief
 
 _WORTH_A_TRIAL = 0.008  # the least share of the step time that a trial must be expected to save
 _TIMINGS_TO_TRUST = 4  # with fewer, the beliefs are mostly untested, so a smaller saving is enough
-_LIKELY_ENOUGH = 0.25
+_LIKELY_ENOUGH = 0.25  # to fit, for the leader with fewer checkpointed layers
 _FIRST_STAKE = 0.3  # until something has run, a success is worth as much as a step that is this much faster
 _HOPELESS = 0.02  # and an option is tried unless it is less likely to fit than this
+_AFTER_A_CRASH_ON_ITS_GRID = 0.3
+_AFTER_A_CRASH_WITH_NO_SUCCESS = 0.6  # so a broken set-up costs eight trials, not a hundred
 
 
 class Guide:
     def __init__(self, options: Sequence[Option], capacity: float, limit: float) -> None:
         """A device has `capacity` bytes, and an option can win only if it stays within `limit`."""
         self._time, self._memory = TimeBelief(options), MemoryBelief(options, capacity, limit)
+        self._grids = np.array([f"{o.layout.tp} {o.layout.pp} {o.layout.cp} {o.layout.vp > 1}" for o in options])
 
     def choose(self, sightings: Sequence[Sighting], best: Sighting | None) -> int | None:
         """The untried option with the largest expected saving: its chance to fit, times what it gains if it does."""
         chances, forecasts = self._memory.chances(sightings), self._time.forecasts(sightings)
-        chances[[sighting.option for sighting in sightings]] = 0
+        self._rule_out(chances, sightings, anything_ran=best is not None)
         if best and best.seconds:
             savings = chances * _expected_gain(forecasts, np.log(best.seconds))
             trust = min(sum(bool(sighting.seconds) for sighting in sightings) / _TIMINGS_TO_TRUST, 1)
@@ -34,6 +37,19 @@ class Guide:
         mean = np.sum([forecast.weight * forecast.mean for forecast in forecasts], axis=0)
         fallback = mean[chances >= chances.max() / 2].min()
         return int((chances * (fallback + _FIRST_STAKE - mean)).argmax())
+
+    def _rule_out(self, chances: Array, sightings: Sequence[Sighting], anything_ran: bool) -> None:
+        """What was tried, and what is likely to fail as it did."""
+        predicted = self._time.predicted
+        for sighting in sightings:
+            chances[sighting.option] = 0
+            twins = self._memory.twins_of(sighting.option)
+            if sighting.ran_out_of_memory:
+                chances[twins & (predicted < predicted[sighting.option])] = 0
+            elif sighting.ran_out_of_memory is None:  # a crash or a hang
+                chances[twins] = 0
+                chances[self._grids == self._grids[sighting.option]] *= _AFTER_A_CRASH_ON_ITS_GRID
+                chances *= 1 if anything_ran else _AFTER_A_CRASH_WITH_NO_SUCCESS
 
     def _leader_with_less_checkpointing(self, leader: int, chances: Array) -> int | None:
         """However small that gain is, it is certain, and a winner must not recompute more than it has to."""
