@@ -23,8 +23,15 @@ def search(folder: Path, *arguments: str) -> tuple[float, list[Row]]:
     start = time.perf_counter()
     subprocess.run([sys.executable, MAIN, f"base_results_dir={folder}", *arguments], check=True, capture_output=True)
     seconds = time.perf_counter() - start
-    with (folder / "gpt3/tiny/final_result/final_summary_1nodes.csv").open(newline="") as file:
-        return seconds, list(csv.DictReader(file))
+    for row in _rows(folder / "gpt3/tiny/final_result/failed_jobs_1nodes.csv"):
+        if row["Status"] != "pruned":
+            print(f"{row['Config Name']} ended in {row['Status']}: {row['Error Message']}", flush=True)
+    return seconds, _rows(folder / "gpt3/tiny/final_result/final_summary_1nodes.csv")
+
+
+def _rows(path: Path) -> list[Row]:
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
 
 
 def summary(values: Sequence[float], form: str = ".3f") -> str:
