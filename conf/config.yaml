@@ -32,9 +32,14 @@ search_config:
     ffn_hidden_size: auto
     num_heads: auto
     num_kv_heads: auto
+    head_dim: auto
+    num_experts: auto
+    experts_per_token: auto
     vocab_size: auto
     seq_length: auto
-    hf_config: null
+    decoder_seq_length: auto
+    hf_config: null        # for search_config=hf/auto: a hub name, a folder or a config.json
+    trust_remote_code: false
     custom_config: null
 
     # The training run.

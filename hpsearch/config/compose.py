@@ -13,7 +13,6 @@ from omegaconf.errors import OmegaConfBaseException
 from hpsearch.config.files import CONF, options, read_yaml, suggestion, unknown_choice, validated
 from hpsearch.config.settings import Settings
 from hpsearch.core.errors import InputError
-from hpsearch.models import SEARCHABLE
 
 _DEFAULT_SEARCH_CONFIG = "gpt3/tiny"
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)([mbt])")
@@ -53,14 +52,15 @@ def load_settings(given: dict[str, str]) -> Settings:
 def _search_config_overrides(chosen: str) -> list[str]:
     name, presets = chosen.lower().removesuffix(".yaml"), options("search_config")
     family, _, size = name.partition("/")
-    if family not in SEARCHABLE:
-        known = ", ".join(SEARCHABLE)
+    families = sorted({preset.partition("/")[0] for preset in presets})
+    if family not in families:
+        known = ", ".join(families)
         raise InputError(f"search_config={chosen} names no known family.{suggestion(name, presets)} Allowed: {known}.")
     overrides = [f"search_config_value={_quoted(name)}"]
     if name in presets:
         read_yaml(presets[name])  # for its error, which is plainer than Hydra's
         return [f"search_config={_quoted(_option('search_config', name))}", *overrides]
-    if match := _SIZE.fullmatch(size):
+    if (match := _SIZE.fullmatch(size)) and f"{family}/unknown_size" in presets:
         billions = float(match[1]) * _BILLIONS[match[2]]
         return [
             f"search_config={family}/unknown_size",

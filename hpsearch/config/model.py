@@ -40,6 +40,19 @@ def resolve_model(family: str, train: TrainSettings, gpus: int, notes: list[str]
     return model
 
 
+def size_name_of(preset: str, train: TrainSettings) -> str:
+    """The model's folder under its family's."""
+    return preset
+
+
+def usual_batch(model: ModelSpec, gpus: int) -> int:
+    """About half a million tokens for a small model and four million for a large one. A toy's follows the machine."""
+    parameters = architecture_of(model).num_parameters
+    if parameters < 1e7:
+        return 4 * gpus
+    return max(1, (2**19 if parameters < 1e9 else 2**22) // model.seq_length)
+
+
 def check_shape(model: ModelSpec) -> None:
     if model.num_layers > MOST_LAYERS:
         raise InputError(f"num_layers={model.num_layers} is not allowed: the limit is {MOST_LAYERS:,}.")

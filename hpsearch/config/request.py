@@ -7,15 +7,14 @@ from pathlib import Path
 
 from hpsearch.config.catalog import load_trainer
 from hpsearch.config.hardware import resolve_hardware
-from hpsearch.config.model import resolve_model
+from hpsearch.config.model import resolve_model, size_name_of, usual_batch
 from hpsearch.config.settings import Settings, TrainSettings
 from hpsearch.core.errors import InputError
 from hpsearch.core.hardware import Device, Machine
-from hpsearch.core.job import Job, ModelSpec
+from hpsearch.core.job import Job
 from hpsearch.core.request import Request, SearchLimits, Space, TrialSettings
 from hpsearch.core.trainer import Trainer
 from hpsearch.core.units import Precision
-from hpsearch.models import architecture_of
 
 _TRAIN = "search_config.train_settings."
 _PREFERRED_PRECISIONS: tuple[Precision, ...] = ("bf16", "fp16", "fp32")
@@ -23,7 +22,8 @@ _PREFERRED_PRECISIONS: tuple[Precision, ...] = ("bf16", "fp16", "fp32")
 
 def build_request(settings: Settings, typed_keys: Collection[str], machine: Machine) -> Request:
     train, notes = settings.search_config.train_settings, list[str]()
-    family, _, size_name = settings.search_config_value.partition("/")
+    family, _, preset = settings.search_config_value.partition("/")
+    size_name = size_name_of(preset, train)
     hardware = resolve_hardware(settings, machine, {key.removeprefix(_TRAIN) for key in typed_keys}, notes)
     model = resolve_model(family, train, hardware.world_size, notes)
     trainer = load_trainer(settings.engine.profile)
@@ -39,7 +39,7 @@ def build_request(settings: Settings, typed_keys: Collection[str], machine: Mach
     job = Job(
         model=model,
         hardware=hardware,
-        global_batch_size=train.global_batch_size or _usual_batch(model, hardware.world_size),
+        global_batch_size=train.global_batch_size or usual_batch(model, hardware.world_size),
         precision=choose_precision(train.precision, hardware.device, trainer, f"{_TRAIN}precision"),
     )
     job = replace(job, flash_attention=job.has_flash_kernel or trainer.attention_on_any_card)
@@ -68,14 +68,6 @@ def build_request(settings: Settings, typed_keys: Collection[str], machine: Mach
         ),
         notes=tuple(notes),
     )
-
-
-def _usual_batch(model: ModelSpec, gpus: int) -> int:
-    """About half a million tokens for a small model and four million for a large one. A toy's follows the machine."""
-    parameters = architecture_of(model).num_parameters
-    if parameters < 1e7:
-        return 4 * gpus
-    return max(1, (2**19 if parameters < 1e9 else 2**22) // model.seq_length)
 
 
 def choose_precision(asked: Precision | None, device: Device, trainer: Trainer, key: str) -> Precision:

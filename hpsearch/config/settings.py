@@ -98,8 +98,13 @@ class TrainSettings(Section):
     num_heads: OrAuto[Size]
     num_kv_heads: OrAuto[Size]
     vocab_size: OrAuto[Length]
+    head_dim: OrAuto[Size]
+    num_experts: OrAuto[Size]
+    experts_per_token: OrAuto[Size]
     seq_length: OrAuto[Length]
-    hf_config: Unsupported
+    decoder_seq_length: OrAuto[Length]
+    hf_config: str | None
+    trust_remote_code: bool
     custom_config: Unsupported
 
     global_batch_size: OrAuto[Length]

@@ -1,16 +1,20 @@
 """What the user asked for, validated."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from hpsearch.core.hardware import Machine
 from hpsearch.core.job import Job
+from hpsearch.core.layout import Layout
 from hpsearch.core.trainer import Trainer
 
 Choices = tuple[int, ...] | None  # None is `auto`: every value that is valid
 Mode = Literal["auto", "full", "slice", "trace"]
 StrategyName = Literal["guided", "grid", "tpe"]
+# Why a trainer cannot be told to run a layout. What it says of a checkpoint count may depend only on the stages.
+Rule = Callable[[Job, Layout], str | None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,11 @@ class Space:
     min_model_parallel_size: int | None = None  # of TP x PP
     max_model_parallel_size: int | None = None
     memory_headroom: float = 0.05  # the share of a device that a ranked layout must leave free
+    sequence_parallel: bool = True  # with TP, wherever it divides the sequence
+    rules: tuple[Rule, ...] = ()
+
+    def refusal(self, job: Job, layout: Layout) -> str | None:
+        return next(filter(None, (rule(job, layout) for rule in self.rules)), None)
 
 
 @dataclass(frozen=True, kw_only=True)

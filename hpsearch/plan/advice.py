@@ -69,7 +69,10 @@ def _nearest_batches(plan: Plan) -> str | None:
 
 
 def _wider_space(plan: Plan) -> str | None:
-    everything = Space(memory_headroom=plan.space.memory_headroom)
+    space = plan.space
+    everything = Space(
+        memory_headroom=space.memory_headroom, sequence_parallel=space.sequence_parallel, rules=space.rules
+    )
     if plan.space == everything or not (fitting := Plan(plan.job, plan.trainer, everything).fitting):
         return None
     return f"Set the sizes that you listed back to auto: {fitting[0].layout.name} is predicted to fit."

@@ -26,6 +26,7 @@ class Plan:
         self.memory_limit = self.capacity * (1 - space.memory_headroom)
         self._refusals = dict(layouts(job, trainer, space))
         self._estimates: dict[Layout, Estimate] = {}
+        self._counts: dict[tuple[int, ...], Sequence[int]] = {}
 
     @cached_property
     def bases(self) -> list[Layout]:
@@ -34,9 +35,13 @@ class Plan:
 
     def counts(self, base: Layout) -> Sequence[int]:
         """The numbers of checkpointed layers that are open to a layout, fewest first."""
-        most = max(base.stage_layers)
-        listed = self.space.act_ckpt_layers
-        return range(most + 1) if listed is None else sorted(count for count in listed if count <= most)
+        if base.stage_layers not in self._counts:
+            most, listed = max(base.stage_layers), self.space.act_ckpt_layers
+            counts = range(most + 1) if listed is None else sorted(count for count in listed if count <= most)
+            self._counts[base.stage_layers] = [
+                count for count in counts if not self.space.refusal(self.job, with_checkpoints(base, count))
+            ]
+        return self._counts[base.stage_layers]
 
     def offers(self, layout: Layout) -> bool:
         return self._refusals.get(base_of(layout), "unlisted") is None and layout.act_ckpt_layers in self.counts(layout)
@@ -78,13 +83,13 @@ class Plan:
         if self.space.act_ckpt_layers is not None:
             for count in self.space.act_ckpt_layers:
                 layout = with_checkpoints(base, count)
-                refused = reason or checkpoint_refusal(layout)
+                refused = reason or checkpoint_refusal(layout) or self.space.refusal(self.job, layout)
                 yield Candidate(layout, Status.INVALID, refused) if refused else self._judge(layout)
         elif reason:
             yield Candidate(base, Status.INVALID, reason)
         else:
             leanest = self.fewest_that_fit(base, lambda layout: self.cost.fullest(layout)[1].total <= self.memory_limit)
-            yield self._judge(leanest or with_checkpoints(base, max(base.stage_layers)))
+            yield self._judge(leanest or with_checkpoints(base, self.counts(base)[-1]))
 
     def _judge(self, layout: Layout) -> Candidate:
         estimate = self.estimate(layout)

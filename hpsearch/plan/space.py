@@ -28,9 +28,14 @@ def layouts(job: Job, trainer: Trainer, space: Space) -> Iterator[tuple[Layout, 
             group = grid.pp if vp > 1 else 1
             sizes = divisors(per_replica // group) if spell_out and per_replica % group == 0 else [1]
             for mbs in space.mbs or sizes:
-                for zero in _zero_stages(trainer, space, grid, per_replica // mbs if spell_out else 0):
+                accepted = set[int]()
+                for zero in _zero_stages(trainer, space, grid, spell_out):
+                    if zero == 2 and 1 in accepted and mbs == per_replica and not space.zero_stage:
+                        continue  # 2 differs from 1 only between micro-batches
                     layout = replace(grid, vp=vp, mbs=mbs, zero_stage=zero, stage_layers=stage_layers)
-                    yield layout, reason or refusal(job, trainer, layout)
+                    refused = reason or refusal(job, trainer, layout) or space.refusal(job, layout)
+                    accepted |= set() if refused else {zero}
+                    yield layout, refused
 
 
 @lru_cache(maxsize=1024)
@@ -46,7 +51,7 @@ def _grids(job: Job, trainer: Trainer, space: Space) -> Iterator[Layout]:
         for cp in space.cp or (_context_sizes(model.seq_length, rest) if trainer.context_parallel else [1]):
             for pp in space.pp or (divisors(rest // cp) if rest % cp == 0 else [1]):
                 dp, left_over = divmod(gpus, tp * cp * pp)
-                sequence_parallel = tp > 1 and model.seq_length % (tp * cp) == 0
+                sequence_parallel = space.sequence_parallel and tp > 1 and model.seq_length % (tp * cp) == 0
                 yield Layout(
                     tp=tp,
                     pp=pp,
@@ -73,14 +78,12 @@ def _interleavings(layers: int, pp: int) -> list[int]:
     return list(fewest_for_length.values())
 
 
-def _zero_stages(trainer: Trainer, space: Space, grid: Layout, micro_batches: int) -> Sequence[int]:
+def _zero_stages(trainer: Trainer, space: Space, grid: Layout, spell_out: bool) -> Sequence[int]:
     if space.zero_stage:
         return space.zero_stage
     stages = [stage for stage in trainer.zero_stages if grid.pp == 1 or stage in trainer.pipeline_zero_stages]
-    if not micro_batches or grid.dp * grid.cp == 1:
+    if not spell_out or grid.dp * grid.cp == 1:
         return stages[:1] or trainer.zero_stages[:1]  # with one replica there is nothing to shard over
-    if micro_batches == 1 and 1 in stages:
-        return [stage for stage in stages if stage != 2]  # 2 differs from 1 only between micro-batches
     return stages
 
 

@@ -16,7 +16,7 @@ from hpsearch.report.metrics import throughput
 
 
 def write_base_config(path: Path, request: Request) -> None:
-    space = {knob: "auto" if value is None else value for knob, value in asdict(request.space).items()}
+    space = {knob: "auto" if value is None else value for knob, value in vars(request.space).items() if knob != "rules"}
     _write(path, _job(request) | {"search_space": space})
 
 

@@ -36,6 +36,8 @@ class Method(Protocol):
 def method_for(plan: Plan, source: Source, strategy: StrategyName, top_n: int) -> Method:
     if source is Source.MEASURED:
         return Measuring(plan, strategy)
+    if source is Source.PREDICTED:
+        return Predicting(plan)
     return Slicing(plan) if source is Source.PROFILED else Tracing(plan, top_n)
 
 
@@ -78,6 +80,25 @@ class Tracing:
 
     def results(self, trials: Sequence[Trial]) -> list[Result]:
         return judge_all(self.plan, Source.TRACED, trials)
+
+
+@dataclass(frozen=True)
+class Predicting:
+    """For a trainer that cannot run here, and cannot be traced."""
+
+    plan: Plan
+    when_done: str = "nothing can be run here"
+
+    def usable(self, stored: Sequence[Trial]) -> list[Trial]:
+        return []
+
+    def orders(self, trials: Sequence[Trial], trials_left: int) -> list[Order]:
+        return []
+
+    def results(self, trials: Sequence[Trial]) -> list[Result]:
+        return judge_all(
+            self.plan, Source.PREDICTED, (Trial(row.layout, Outcome(Status.OK)) for row in self.plan.fitting)
+        )
 
 
 class Slicing:

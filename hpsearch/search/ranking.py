@@ -40,6 +40,8 @@ def _judge(plan: Plan, source: Source, layout: Layout, runs: Sequence[Outcome]) 
     peak: float | None = outcome.device_bytes
     if peak is None and outcome.allocated_bytes is not None:  # a trace sees tensors, but no allocator or context
         peak = outcome.allocated_bytes + estimate.memory.slack + estimate.memory.context
+    if source is Source.PREDICTED:
+        peak = estimate.memory.total
     status, message = outcome.status, outcome.message
     if status is Status.OK and peak is not None:
         status, message = plan.memory_verdict(peak)
