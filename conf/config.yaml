@@ -36,6 +36,7 @@ search_config:
     num_experts: auto
     experts_per_token: auto
     vocab_size: auto
+    vocab_file: null       # a vocab.json or a tokenizer, to take vocab_size from
     seq_length: auto
     decoder_seq_length: auto
     hf_config: null        # for search_config=hf/auto: a hub name, a folder or a config.json

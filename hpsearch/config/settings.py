@@ -98,6 +98,7 @@ class TrainSettings(Section):
     num_heads: OrAuto[Size]
     num_kv_heads: OrAuto[Size]
     vocab_size: OrAuto[Length]
+    vocab_file: str | None
     head_dim: OrAuto[Size]
     num_experts: OrAuto[Size]
     experts_per_token: OrAuto[Size]
