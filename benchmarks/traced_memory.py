@@ -1,4 +1,4 @@
-"""The memory model against traces of the built-in engine: python benchmarks/traced_memory.py [--layouts N] [--seed S]
+"""The memory model against traces of the built-in engine: python benchmarks/traced_memory.py [--help]
 
 Each case is a random valid layout of a real model on a random cluster, at a random checkpoint count. To keep the
 traces short, models are cut to at most 16 layers, which only makes their ends, the hard part, weigh more.
@@ -9,7 +9,6 @@ import random
 import statistics
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 from hpsearch.config.catalog import load_device, load_trainer
@@ -20,19 +19,20 @@ from hpsearch.core.request import Space, TrialSettings
 from hpsearch.core.trial import Order, Source
 from hpsearch.engines.pytorch import TorchEngine
 from hpsearch.launchers.local import LocalLauncher
-from hpsearch.models import FAMILIES, SEARCHABLE
+from hpsearch.models import FAMILIES
+from hpsearch.models.family import with_layers
 from hpsearch.plan.planner import Plan, with_checkpoints
 
 
-def draw(chance: random.Random) -> tuple[Plan, Layout]:
-    model = FAMILIES[chance.choice(SEARCHABLE)].shape_of_size(chance.choice([0.126, 1.3, 7, 20, 70, 175]) * 1e9)
-    model = replace(model, num_layers=min(model.num_layers, chance.choice([10, 12, 16])))
+def draw(chance: random.Random, families: list[str]) -> tuple[Plan, Layout]:
+    model = FAMILIES[chance.choice(families)].shape_of_size(chance.choice([0.126, 1.3, 7, 20, 70, 175]) * 1e9)
+    model = with_layers(model, min(model.num_layers, chance.choice([10, 12, 16]) // len(model.lengths)))
     hardware = Hardware(load_device("a100"), chance.choice([1, 2, 8]), 8)
     job = Job(model, hardware, chance.choice([64, 256]), chance.choice(["bf16", "bf16", "fp16", "fp32"]))
     space = Space(tp=(chance.choice([1, 1, 2, 4]),), pp=(chance.choice([1, 1, 2, 4]),), mbs=(1, 2, 4, 8))
     plan = Plan(job, load_trainer("torch"), space)
     if not plan.bases:
-        return draw(chance)
+        return draw(chance, families)
     base = chance.choice(plan.bases)
     return plan, with_checkpoints(base, chance.choice(plan.counts(base)))
 
@@ -41,9 +41,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layouts", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--families", nargs="+", choices=FAMILIES, default=list(FAMILIES))
     arguments = parser.parse_args()
     chance = random.Random(arguments.seed)
-    cases = [draw(chance) for _ in range(arguments.layouts)]
+    cases = [draw(chance, arguments.families) for _ in range(arguments.layouts)]
 
     with tempfile.TemporaryDirectory() as folder, LocalLauncher() as launcher, ThreadPoolExecutor(2) as pool:
 

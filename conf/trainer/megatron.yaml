@@ -3,10 +3,11 @@ name: Megatron-LM
 frameworks: [megatron, megatron-lm, megatron-core, mcore]
 zero_stages: [0, 1]
 vocab_multiple: 128
-fused: [rms_norm, swiglu, rotary, softmax, qkv, accumulation]
+fused: [rms_norm, swiglu, rotary, softmax, qkv, accumulation, experts]
 tf32: true
 vendor_attention: true
 keeps_gathered_inputs: false
+routes_own_tokens: true
 loss_traffic_bytes: 24
 loss_saved_bytes: 4
 loss_peak_bytes: 6

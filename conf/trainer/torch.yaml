@@ -4,7 +4,8 @@ like: fsdp
 name: the built-in engine
 frameworks: [torch, hpsearch]
 precisions: [fp32, fp16, bf16]
-context_parallel: false
+context_parallel: false  # PyTorch's own runs only on GPUs, where it could not be tested
+flexible_attention: false
 copies_kv_heads: false
 fused: []
 recompute_stops_early: true

@@ -16,6 +16,8 @@ from hpsearch.core.layout import Layout
 from hpsearch.core.trainer import Trainer
 from hpsearch.core.units import Precision
 from hpsearch.models import FAMILIES
+from hpsearch.models.family import with_layers, with_length
+from hpsearch.plan.rules import splits_sequences
 from hpsearch.plan.stages import cut_stages
 
 REQUIRED_COLUMNS = (
@@ -75,15 +77,18 @@ def _model(row: Row) -> ModelSpec:
         family = "llama" if gated or (gated is None and "llama" in family) else "gpt3"
     usual = FAMILIES[family].shapes[-1]
     hidden, heads = _required(row, "hidden_size"), _required(row, "num_heads")
-    model = ModelSpec(
-        family=family,
-        num_layers=_required(row, "num_layers", MOST_LAYERS),
+    sized = with_length(with_layers(usual, _required(row, "num_layers", MOST_LAYERS)), _required(row, "seq_length"))
+    model = replace(
+        sized,
         hidden_size=hidden,
         ffn_hidden_size=row.whole("ffn_hidden_size") or hidden * usual.ffn_hidden_size // usual.hidden_size,
         num_heads=heads,
         num_kv_heads=row.whole("num_kv_heads") or heads,
         vocab_size=row.whole("vocab_size") or usual.vocab_size,
-        seq_length=_required(row, "seq_length"),
+        head_size=row.whole("head_dim"),
+        decoder_seq_length=sized.num_decoder_layers and (row.whole("decoder_seq_length") or sized.decoder_seq_length),
+        num_experts=row.whole("num_experts") or usual.num_experts,
+        experts_per_token=row.whole("experts_per_token") or usual.experts_per_token,
         tied_embeddings=_or(row.flag("tied_embeddings"), usual.tied_embeddings),
         gated_mlp=_or(gated, usual.gated_mlp),
     )
@@ -92,7 +97,7 @@ def _model(row: Row) -> ModelSpec:
 
 
 def _layout(row: Row, job: Job, trainer: Trainer) -> Layout:
-    tp, pp, cp, vp = (row.whole(column, most=MOST_GPUS) or 1 for column in ("tp", "pp", "cp", "vp"))
+    tp, pp, cp, vp, ep = (row.whole(column, most=MOST_GPUS) or 1 for column in ("tp", "pp", "cp", "vp", "ep"))
     stage_layers = cut_stages(job.model, trainer, pp * vp)
     recompute = (row.text("act_ckpt") or "none").lower()
     named = {"none": 0, "false": 0, "selective": 0, "full": max(stage_layers, default=0)}
@@ -106,10 +111,11 @@ def _layout(row: Row, job: Job, trainer: Trainer) -> Layout:
         dp=row.whole("dp") or job.hardware.world_size // (tp * pp * cp),
         vp=vp,
         cp=cp,
+        ep=ep,
         mbs=_required(row, "mbs"),
         act_ckpt_layers=checkpointed,
         zero_stage=row.whole("zero_stage", least=0, most=3) or 0,
-        sequence_parallel=tp > 1 and _or(row.flag("sequence_parallel"), job.model.seq_length % (tp * cp) == 0),
+        sequence_parallel=tp > 1 and _or(row.flag("sequence_parallel"), splits_sequences(job.model, tp * cp)),
         selective_recompute=recompute == "selective",
         stage_layers=stage_layers,
     )

@@ -4,45 +4,48 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from hpsearch.config import huggingface
 from hpsearch.config.settings import MOST_LAYERS, TrainSettings
+from hpsearch.config.vocabulary import vocabulary_size
 from hpsearch.core.errors import InputError
 from hpsearch.core.job import ModelSpec
 from hpsearch.models import FAMILIES, architecture_of
-from hpsearch.models.family import affordable_parameters
+from hpsearch.models.family import affordable_parameters, with_layers, with_length
 from hpsearch.plan.space import divisors
 
-_SHAPE_KEYS = ("num_layers", "hidden_size", "ffn_hidden_size", "num_heads", "num_kv_heads", "vocab_size", "seq_length")
+_FROM_CONFIG = "hf"  # the folder of search_config/ whose model hf_config names
+_TRAIN = "search_config.train_settings."
+_SHAPE_KEYS = (
+    *("num_layers", "hidden_size", "ffn_hidden_size", "num_heads", "num_kv_heads", "head_dim", "vocab_size"),
+    *("num_experts", "experts_per_token", "seq_length", "decoder_seq_length"),
+)
 
 
 def resolve_model(family: str, train: TrainSettings, gpus: int, notes: list[str]) -> ModelSpec:
-    """The size gives a shape, and each key of the shape that is set replaces its part of it."""
+    """A size or a config gives a shape, and each key of the shape that is set replaces its part of it."""
+    if train.hf_config and family != _FROM_CONFIG:
+        raise InputError(f"{_TRAIN}hf_config is allowed only with search_config=hf/auto, not with a {family} preset.")
     given = {key: value for key in _SHAPE_KEYS if (value := getattr(train, key)) is not None}
-    if train.model_size_in_b is not None:
-        parameters = train.model_size_in_b * 1e9
-    elif train.num_layers and train.hidden_size:
-        parameters = 12 * train.num_layers * train.hidden_size**2  # only to pick the proportions that are not given
+    if train.vocab_file:
+        given["vocab_size"] = _vocabulary(train.vocab_file, train.vocab_size, notes)
+    if family == _FROM_CONFIG:
+        shape = _shape_from_config(train, notes)
     else:
-        days, tokens = train.max_training_days, train.num_tokens_in_b
-        parameters = affordable_parameters(days, gpus, train.tflops_per_gpu, tokens * 1e9)
-        notes.append(
-            f"Recommended size: {parameters / 1e9:.3g}B parameters, the most that {gpus} GPUs at "
-            f"{train.tflops_per_gpu:g} TFLOP/s train on {tokens:g}B tokens in {days:g} days."
-        )
-    shape = FAMILIES[family].shape_of_size(parameters)
-    changes: dict[str, Any] = _dependent_keys(shape, given) | given
-    model = replace(shape, **changes)
-    check_shape(model)
-    if problem := FAMILIES[family].shape_problem(model):
-        raise InputError(problem)
-    actual = architecture_of(model).num_parameters
-    if train.model_size_in_b is not None and not 0.85 < actual / parameters < 1.15:
-        notes.append(f"This shape has {actual / 1e9:.3g}B parameters, not model_size_in_b={train.model_size_in_b:g}.")
+        shape = FAMILIES[family].shape_of_size(_size(train, gpus, notes))
+    model = _reshaped(shape, given, notes)
+    if not model.inspected:
+        check_shape(model)
+        if problem := FAMILIES[model.family].shape_problem(model):
+            raise InputError(problem)
+    actual = architecture_of(model).num_parameters / 1e9
+    if train.model_size_in_b is not None and not 0.85 < actual / train.model_size_in_b < 1.15:
+        notes.append(f"This shape has {actual:.3g}B parameters, not model_size_in_b={train.model_size_in_b:g}.")
     return model
 
 
 def size_name_of(preset: str, train: TrainSettings) -> str:
     """The model's folder under its family's."""
-    return preset
+    return huggingface.name_of(train.hf_config) if train.hf_config else preset
 
 
 def usual_batch(model: ModelSpec, gpus: int) -> int:
@@ -56,23 +59,81 @@ def usual_batch(model: ModelSpec, gpus: int) -> int:
 def check_shape(model: ModelSpec) -> None:
     if model.num_layers > MOST_LAYERS:
         raise InputError(f"num_layers={model.num_layers} is not allowed: the limit is {MOST_LAYERS:,}.")
-    if model.hidden_size % model.num_heads:
+    if model.hidden_size % model.num_heads and not model.head_size:
         raise InputError(f"num_heads={model.num_heads} is not allowed: it must divide hidden_size={model.hidden_size}.")
     if model.num_heads % model.num_kv_heads:
         raise InputError(
             f"num_kv_heads={model.num_kv_heads} is not allowed: it must divide num_heads={model.num_heads}."
         )
+    if not bool(model.num_experts) <= model.experts_per_token <= model.num_experts:
+        allowed = f"it must lie between 1 and num_experts={model.num_experts}"
+        raise InputError(f"experts_per_token={model.experts_per_token} is not allowed: {allowed}.")
 
 
-def _dependent_keys(shape: ModelSpec, given: dict[str, int]) -> dict[str, int]:
+def _size(train: TrainSettings, gpus: int, notes: list[str]) -> float:
+    if train.model_size_in_b is not None:
+        return train.model_size_in_b * 1e9
+    if train.num_layers and train.hidden_size:
+        return 12 * train.num_layers * train.hidden_size**2  # only to pick the proportions that are not given
+    days, tokens = train.max_training_days, train.num_tokens_in_b
+    parameters = affordable_parameters(days, gpus, train.tflops_per_gpu, tokens * 1e9)
+    notes.append(
+        f"Recommended size: {parameters / 1e9:.3g}B parameters, the most that {gpus} GPUs at "
+        f"{train.tflops_per_gpu:g} TFLOP/s train on {tokens:g}B tokens in {days:g} days."
+    )
+    return parameters
+
+
+def _shape_from_config(train: TrainSettings, notes: list[str]) -> ModelSpec:
+    if not train.hf_config:
+        raise InputError(f"search_config=hf/auto needs {_TRAIN}hf_config: a hub name, a folder or a config.json.")
+    return huggingface.read_model(train.hf_config, train.trust_remote_code, notes)
+
+
+def _vocabulary(file: str, stated: int | None, notes: list[str]) -> int:
+    """A stated size stands if it has room for every token, since tables are often padded."""
+    tokens = vocabulary_size(f"{_TRAIN}vocab_file", file)
+    if stated is not None and stated >= tokens:
+        notes.append(
+            f"vocab_size={stated} has room for the {tokens:,} tokens of {file}. Set it to auto to drop the rest."
+        )
+        return stated
+    replaced = f", not {stated:,}" if stated else ""
+    notes.append(f"The vocabulary has the {tokens:,} tokens of {file}{replaced}.")
+    return tokens
+
+
+def _reshaped(shape: ModelSpec, given: dict[str, int], notes: list[str]) -> ModelSpec:
+    for key, value in given.items():
+        if shape.inspected and key != "seq_length":
+            raise InputError(f"{_TRAIN}{key}={value} is not allowed for {shape.family}: change it in its config.json.")
+        if not getattr(shape, key):
+            lacks = "is no encoder-decoder" if key == "decoder_seq_length" else "has no experts; mixtral has"
+            raise InputError(f"{_TRAIN}{key}={value} is not allowed: {shape.family} {lacks}.")
+    if "num_layers" in given:
+        shape = with_layers(shape, given["num_layers"])
+    shape = with_length(shape, given.get("seq_length", shape.seq_length))
+    if shape.max_positions and shape.seq_length > shape.max_positions:
+        notes.append(f"The position table is grown from {shape.max_positions:,} rows to {shape.seq_length:,}.")
+        shape = replace(shape, max_positions=shape.seq_length)
+    changes: dict[str, Any] = _dependent_keys(shape, given) | given
+    if "head_dim" in changes:
+        changes["head_size"] = changes.pop("head_dim")
+    return replace(shape, **changes)
+
+
+def _dependent_keys(shape: ModelSpec, given: dict[str, int]) -> dict[str, int | None]:
     """Keeps a shape's proportions where the user changed what they depend on."""
+    if "hidden_size" not in given and "num_heads" not in given:
+        return {}
     hidden = given.get("hidden_size", shape.hidden_size)
     heads = given.get("num_heads") or min(
-        divisors(hidden), key=lambda count: abs(math.log(hidden / count / shape.head_dim))
+        divisors(hidden), key=lambda count: abs(math.log(hidden / count / given.get("head_dim", shape.head_dim)))
     )
     grouped = shape.num_kv_heads < shape.num_heads
     return {
         "ffn_hidden_size": hidden * shape.ffn_hidden_size // shape.hidden_size,
         "num_heads": heads,
+        "head_size": None if hidden % heads == 0 else shape.head_size,
         "num_kv_heads": math.gcd(heads, shape.num_kv_heads) if grouped else heads,
     }

@@ -14,6 +14,7 @@ class Time(NamedTuple):
     host: float = 0.0  # the device idles while kernels are launched
     tp_traffic: float = 0.0
     cp_traffic: float = 0.0
+    ep_traffic: float = 0.0
     pp_traffic: float = 0.0
     dp_traffic: float = 0.0
     bubble: float = 0.0

@@ -12,7 +12,7 @@ class Layout:
     dp: int = 1
     vp: int = 1  # chunks per pipeline stage; 1 is not interleaved
     cp: int = 1
-    ep: int = 1
+    ep: int = 1  # so many neighbouring replicas (of DP x CP) share out the experts, each of which TP splits further
     mbs: int = 1
     act_ckpt_layers: int = 0  # the first this many layers of each chunk are recomputed whole
     zero_stage: int = 0

@@ -71,6 +71,19 @@ class Rates:
     link_latency_us: float | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class InspectionSpec:
+    version: Literal[1] = 1
+    config: str  # the text of a config.json
+    code_from: str | None  # the repository or folder whose own code may run
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectionReport:
+    model: ModelSpec | None = None
+    problem: str = ""  # why there is none
+
+
 def report_file(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.json"
 

@@ -52,6 +52,7 @@ class PieceTimes:
     head: float
     handling_per_parameter: float  # casting a weight for use and copying its gradient out
     update_per_parameter: float
+    other_layers: tuple[tuple[float, float], ...] = ()  # plain and checkpointed, for each further kind of layer
 
 
 @dataclass(frozen=True)

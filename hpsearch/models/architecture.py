@@ -1,19 +1,23 @@
 """A model as a list of blocks, and the counts that follow from it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from hpsearch.core.trainer import Trainer
 from hpsearch.models.blocks import Block, Embedding, Head
 from hpsearch.models.operations import FlashAttention, Matmul, Slice
 
-_WHOLE_SEQUENCE = Slice(trainer=Trainer(name="plain"))
+WHOLE_SEQUENCE = Slice(trainer=Trainer(name="plain"))
+
+Layer = tuple[Block, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    embedding: Embedding
-    layer: tuple[Block, ...]
-    num_layers: int
+    embedding: Embedding  # its length is that of all that passes from stage to stage
+    after_embedding: tuple[Block, ...] = ()
+    layers: tuple[Layer, ...]  # one of each kind
+    layer_kinds: tuple[int, ...]  # which of those each layer is, in model order
     before_head: tuple[Block, ...]
     head: Head
     tied: bool
@@ -21,25 +25,35 @@ class Architecture:
     @property
     def num_parameters(self) -> int:
         """A tied head counts once."""
-        blocks = self._blocks[:-1] if self.tied else self._blocks
-        return round(sum(count * block.parameters(_WHOLE_SEQUENCE) for count, block in blocks))
+        shared = self.tied * self.head.shared_parameters(WHOLE_SEQUENCE)
+        return round(sum(count * parameters_of(blocks) for count, blocks in self._pieces) - shared)
 
     @property
     def flops_per_sequence(self) -> float:
-        """Model FLOPs, forward and backward: attention in full rather than its causal half, and no recomputation."""
-        return 3 * sum(
-            count * operation.flops
-            for count, block in self._blocks
-            for operation in block.operations(_WHOLE_SEQUENCE)
-            if isinstance(operation, Matmul | FlashAttention)
-        )
+        """Model FLOPs, forward and backward: attention in full, whatever a mask hides, and no recomputation."""
+        return sum(count * _flops(blocks) for count, blocks in self._pieces)
+
+    @property
+    def flops_in_order(self) -> list[float]:
+        """Those of the embedding, of each layer and of the head."""
+        first, *layers, last = (_flops(blocks) for _, blocks in self._pieces)
+        return [first, *(layers[kind] for kind in self.layer_kinds), last]
 
     @property
     def head_in_layers(self) -> float:
         """How many layers have as many parameters as the head."""
-        return self.head.parameters(_WHOLE_SEQUENCE) / sum(block.parameters(_WHOLE_SEQUENCE) for block in self.layer)
+        return parameters_of([self.head]) / parameters_of(self.layers[0])
 
     @property
-    def _blocks(self) -> list[tuple[int, Block]]:
-        layers = [(self.num_layers, block) for block in self.layer]
-        return [(1, self.embedding), *layers, *((1, block) for block in self.before_head), (1, self.head)]
+    def _pieces(self) -> list[tuple[int, Layer]]:
+        layers = [(self.layer_kinds.count(kind), layer) for kind, layer in enumerate(self.layers)]
+        return [(1, (self.embedding, *self.after_embedding)), *layers, (1, (*self.before_head, self.head))]
+
+
+def parameters_of(blocks: Iterable[Block]) -> float:
+    return sum(block.parameters(WHOLE_SEQUENCE) for block in blocks)
+
+
+def _flops(blocks: Iterable[Block]) -> float:
+    operations = (operation for block in blocks for operation in block.operations(WHOLE_SEQUENCE))
+    return 3 * sum(operation.flops for operation in operations if isinstance(operation, Matmul | FlashAttention))

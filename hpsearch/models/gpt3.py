@@ -1,10 +1,11 @@
 """GPT-3: LayerNorm, learned positions, biases, a GELU MLP four times as wide as the model, and a tied head."""
 
-from functools import partial
+from dataclasses import replace
 
 from hpsearch.core.job import ModelSpec
-from hpsearch.models.decoder import stack
-from hpsearch.models.family import Family
+from hpsearch.models.config_json import WIDEST, ConfigJson
+from hpsearch.models.decoder import CLASSIC
+from hpsearch.models.family import Family, even_heads_problem
 
 # Layers, hidden size and heads. Up to a trillion parameters these follow the GPT-3 and Megatron papers.
 _SHAPES = (
@@ -30,15 +31,23 @@ _SHAPES = (
 )
 
 
-def _shape_problem(model: ModelSpec) -> str | None:
-    if model.num_kv_heads != model.num_heads:
-        return f"num_kv_heads={model.num_kv_heads} is not allowed: in gpt3 it equals num_heads={model.num_heads}."
-    return None
+def _read(config: ConfigJson) -> ModelSpec:
+    """GPT-2 has the same blocks."""
+    config.insist("add_cross_attention", False)
+    longest, ffn = config.whole("n_positions", 1024), config.whole("n_inner", 4 * config.required("n_embd", WIDEST))
+    return replace(
+        config.shape("gpt3", layers="n_layer", hidden="n_embd", heads="n_head", ffn=ffn, longest=longest, tied=True),
+        activation=config.activation("activation_function", "gelu_new"),
+        max_positions=longest,
+        norm_eps=config.positive("layer_norm_epsilon"),
+    )
 
 
 FAMILY = Family(
-    shape_problem=_shape_problem,
-    architecture=partial(stack, rms_norm=False, rotary=False, bias=True, dropout=True),
+    architecture=CLASSIC.stack,
+    model_type="gpt2",
+    read=_read,
+    shape_problem=even_heads_problem,
     shapes=tuple(
         ModelSpec("gpt3", layers, hidden, 4 * hidden, heads, heads, 51200, 2048, tied_embeddings=True, gated_mlp=False)
         for layers, hidden, heads in _SHAPES

@@ -5,7 +5,7 @@ from typing import Literal
 
 from hpsearch.core.trainer import Trainer
 
-Collective = Literal["all_reduce", "all_gather", "reduce_scatter"]
+Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +16,7 @@ class Slice:
     mbs: int = 1
     tp: int = 1
     cp: int = 1
+    ep: int = 1
     sequence_parallel: bool = False
     element_bytes: int = 2
     flash_attention: bool = True
@@ -53,11 +54,19 @@ class FlashAttention:
     head_dim: int
     heads: float  # over the whole micro-batch
     causal: bool
+    window: int | None = None
 
     @property
     def flops(self) -> float:
         """With every query meeting every key."""
         return 4 * self.heads * self.queries * self.keys * self.head_dim
+
+    @property
+    def keys_per_query(self) -> float:
+        """The mean number that the kernel does not skip."""
+        if self.window:
+            return self.window * (1 - self.window / self.keys / 2)
+        return self.keys / 2 if self.causal else self.keys
 
 
 @dataclass(frozen=True)
@@ -71,8 +80,8 @@ class Pointwise:
 
 @dataclass(frozen=True)
 class Exchange:
-    axis: Literal["tp", "cp"]
-    size: float  # bytes of the whole tensor
+    axis: Literal["tp", "cp", "ep"]
+    size: float  # bytes of the whole tensor; for an all-to-all, of what one rank hands out
     forward: tuple[Collective, ...]
     backward: tuple[Collective, ...]
 

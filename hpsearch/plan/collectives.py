@@ -23,6 +23,8 @@ class Fabric:
         if device.kind == "cpu" and kind == "reduce_scatter":
             kind = "all_reduce"  # which is how gloo does it
         together = self._ranks_per_node(ranks, stride)
+        if kind == "all_to_all":
+            return self._all_to_all(size, ranks, together)
         nodes = math.ceil(ranks / together)
         # A ring passes every byte over every link. One ring for each rank in the node spreads them over its cards.
         seconds = size * (ranks - 1) / ranks / (device.link_gb_per_s * 1e9)
@@ -43,6 +45,13 @@ class Fabric:
         if self._ranks_per_node(ranks, stride) == ranks:
             return device.link_latency_us * 1e-6 + size / (device.link_gb_per_s * 1e9)
         return device.network_latency_us * 1e-6 + size / self._network_per_rank
+
+    def _all_to_all(self, size: float, ranks: int, together: int) -> float:
+        """Each rank sends an equal share of its `size` bytes straight to each other, over both kinds of link."""
+        device, near, far = self.hardware.device, together - 1, ranks - together
+        seconds = size / ranks * max(near / (device.link_gb_per_s * 1e9), far / self._network_per_rank)
+        latency = (near * device.link_latency_us + math.ceil(far / together) * device.network_latency_us) * 1e-6
+        return seconds + latency + _PIPELINE_FILL * math.sqrt(seconds * latency)
 
     @property
     def _network_per_rank(self) -> float:

@@ -13,10 +13,15 @@ from hpsearch.models.operations import Slice
 from hpsearch.plan.kernels import Kernels
 from hpsearch.plan.memory import gradient_bytes, stage_memory
 from hpsearch.plan.pieces import Pieces, as_timed, pieces_of
-from hpsearch.plan.stages import distinct_stages, stage_of
+from hpsearch.plan.stages import Stages
 from hpsearch.plan.time import StepClock
 
-Timings = Mapping[tuple[int, int], PieceTimes]  # by TP and micro-batch
+Timings = Mapping[tuple[int, int, int], PieceTimes]  # by timing_key
+
+
+def timing_key(layout: Layout) -> tuple[int, int, int]:
+    """What decides a rank's work in one micro-batch."""
+    return layout.tp, layout.mbs, layout.ep
 
 
 class CostModel:
@@ -28,6 +33,7 @@ class CostModel:
         self._kernels = Kernels(job, trainer)
         self._clock = StepClock(job, trainer, self._kernels)
         self._pieces_by_slice: dict[tuple[int, ...], Pieces] = {}
+        self._stages_by_cut: dict[tuple[int, tuple[int, ...]], Stages] = {}
 
     def with_timings(self, timings: Timings) -> "CostModel":
         return CostModel(self.job, self.trainer, timings)
@@ -37,31 +43,39 @@ class CostModel:
         return Estimate(self.step_time(layout), memory, fullest_stage)
 
     def step_time(self, layout: Layout) -> Time:
-        return self._clock.step(layout, self.pieces(layout))
+        return self._clock.step(layout, self.pieces(layout), self.stages(layout))
 
     def fullest(self, layout: Layout) -> tuple[int, Memory]:
         return max(self.contenders(layout).items(), key=lambda stage: sum(stage[1]))
 
     def contenders(self, layout: Layout) -> dict[int, Memory]:
         """The memory of each stage that can be the fullest."""
-        pieces = self.pieces(layout)
-        return {s.number: stage_memory(self.job, self.trainer, layout, pieces, s) for s in distinct_stages(layout)}
+        pieces, stages = self.pieces(layout), self.stages(layout).distinct
+        return {s.number: stage_memory(self.job, self.trainer, layout, pieces, s) for s in stages}
 
     def stage_memory(self, layout: Layout, stage: int) -> Memory:
-        return stage_memory(self.job, self.trainer, layout, self.pieces(layout), stage_of(layout, stage))
+        return stage_memory(self.job, self.trainer, layout, self.pieces(layout), self.stages(layout).each[stage])
 
     def stage_time(self, layout: Layout, stage: int) -> Time:
-        return self._clock.step(layout, self.pieces(layout), stage_of(layout, stage))
+        stages = self.stages(layout)
+        return self._clock.step(layout, self.pieces(layout), stages, stages.each[stage])
+
+    def stages(self, layout: Layout) -> Stages:
+        key = (layout.pp, layout.stage_layers)
+        if key not in self._stages_by_cut:
+            self._stages_by_cut[key] = Stages(self._architecture.layer_kinds, layout)
+        return self._stages_by_cut[key]
 
     def pieces(self, layout: Layout) -> Pieces:
         """Thousands of layouts share a few dozen slices."""
-        key = (layout.mbs, layout.tp, layout.cp, layout.sequence_parallel, layout.selective_recompute)
+        key = (layout.mbs, layout.tp, layout.cp, layout.ep, layout.sequence_parallel, layout.selective_recompute)
         if key not in self._pieces_by_slice:
             part = Slice(
                 trainer=self.trainer,
                 mbs=layout.mbs,
                 tp=layout.tp,
                 cp=layout.cp,
+                ep=layout.ep,
                 sequence_parallel=layout.sequence_parallel,
                 element_bytes=ELEMENT_BYTES[self.job.precision],
                 flash_attention=self.job.flash_attention,
@@ -70,6 +84,6 @@ class CostModel:
             )
             width = gradient_bytes(self.job, self.trainer)
             pieces = pieces_of(self._architecture, part, self._kernels, width)
-            times = self._timings.get((layout.tp, layout.mbs))
+            times = self._timings.get(timing_key(layout))
             self._pieces_by_slice[key] = as_timed(pieces, times) if times else pieces
         return self._pieces_by_slice[key]

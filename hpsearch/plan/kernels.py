@@ -26,6 +26,7 @@ class Pass:
     pointwise: float = 0.0
     tp_traffic: float = 0.0
     cp_traffic: float = 0.0
+    ep_traffic: float = 0.0
     launching: float = 0.0  # on the host, which runs ahead of the device for as long as it can
 
     @property
@@ -34,7 +35,7 @@ class Pass:
 
     @property
     def device(self) -> float:
-        return self.compute + self.tp_traffic + self.cp_traffic
+        return self.compute + self.tp_traffic + self.cp_traffic + self.ep_traffic
 
 
 class Kernels:
@@ -98,11 +99,12 @@ class Kernels:
                 for one, times, count in zip((forward, backward), passes, kernels, strict=True):
                     one.pointwise += self.streaming(size * times) + count * self._latency
             case Exchange(axis, size):
-                ranks, stride = (part.tp, 1) if axis == "tp" else (part.cp, part.tp)
+                ranks, stride = {"tp": (part.tp, 1), "cp": (part.cp, part.tp), "ep": (part.ep, part.tp)}[axis]
                 for one, kinds in ((forward, operation.forward), (backward, operation.backward)):
                     seconds = sum(self._fabric.collective(kind, size, ranks, stride) for kind in kinds)
                     one.tp_traffic += seconds * (axis == "tp")
                     one.cp_traffic += seconds * (axis == "cp")
+                    one.ep_traffic += seconds * (axis == "ep")
                     one.launching += len(kinds) * self._trainer.host_us_per_collective * 1e-6
         for one, count in zip((forward, backward), kernels, strict=True):
             one.launching += count * self._trainer.host_us_per_kernel * 1e-6
@@ -124,7 +126,7 @@ class Kernels:
         return max(flops / rate, traffic / self._bandwidth) + self._latency
 
     def _flash(self, attention: FlashAttention) -> float:
-        keys = attention.keys / 2 if attention.causal else attention.keys
+        keys = attention.keys_per_query
         tiles = attention.heads * math.ceil(attention.queries / _TILE)
         # The softmax costs as much for a narrow head as for a wide one.
         width = 0.75 * _round_up(attention.head_dim, 32) + 0.25 * _TILE

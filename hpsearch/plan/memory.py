@@ -13,7 +13,7 @@ from hpsearch.core.layout import Layout
 from hpsearch.core.trainer import Trainer
 from hpsearch.core.units import ELEMENT_BYTES, GIB
 from hpsearch.plan.pieces import Pieces
-from hpsearch.plan.stages import Stage, in_flight
+from hpsearch.plan.stages import Run, Stage, in_flight
 
 _ADAM_BYTES = 8
 
@@ -39,7 +39,20 @@ def stage_parameters(job: Job, pieces: Pieces, stage: Stage) -> float:
     """On one rank, before ZeRO shards them."""
     shared = pieces.table if stage.first and stage.last and job.model.tied_embeddings else 0
     ends = stage.first * pieces.embedding.parameters + stage.last * pieces.head.parameters
-    return stage.layers * pieces.layer.parameters + ends - shared
+    return sum(count * pieces.layers[kind][0].parameters for kind, _, count in stage.tally()) + ends - shared
+
+
+def stage_expert_parameters(pieces: Pieces, stage: Stage) -> float:
+    return sum(count * pieces.layers[kind][0].expert_parameters for kind, _, count in stage.tally())
+
+
+def zero_shards(layout: Layout, pieces: Pieces, stage: Stage, parameters: float) -> float:
+    """Into how many parts ZeRO cuts a stage's parameters, on average: fewer ranks have the same experts."""
+    if not layout.zero_stage:
+        return 1
+    if layout.ep == 1 or not stage.layers:
+        return layout.dp * layout.cp
+    return layout.dp * layout.cp / (1 + (layout.ep - 1) * stage_expert_parameters(pieces, stage) / parameters)
 
 
 def stage_memory(job: Job, trainer: Trainer, layout: Layout, pieces: Pieces, stage: Stage) -> Memory:
@@ -66,7 +79,7 @@ class _Rank:
         self.micro_batches = layout.micro_batches(job.global_batch_size)
         self.all_forward_first = trainer.gpipe_when_short and self.micro_batches < layout.pp
         self.parameters = stage_parameters(job, pieces, stage)
-        self.shards = layout.dp * layout.cp if layout.zero_stage else 1
+        self.shards = zero_shards(layout, pieces, stage, self.parameters)
         has_master = self.element < 4 or trainer.always_copies_weights
         # Under ZeRO 3 a shard of master weights is all that lasts, so even fp32 has one.
         master = 4 if has_master or layout.zero_stage == 3 else 0
@@ -75,9 +88,9 @@ class _Rank:
         self.optimizer = self.parameters / self.shards * (master + _ADAM_BYTES)
         # A pipeline keeps a chunk's output until its gradient arrives.
         self.output = pieces.boundary if layout.pp > 1 and not trainer.frees_stage_outputs else 0
-        self.spare = self.parameters * trainer.spare_bytes
+        self.spare = self.parameters * trainer.spare_bytes + pieces.constant * (stage.layers > 0)
         if "accumulation" in trainer.fused:  # autograd still wants a gradient, so a dummy of each shape is kept
-            self.spare += pieces.layer.parameters * self.element
+            self.spare += (pieces.largest_layer - pieces.layers[0][0].expert_parameters) * self.element
 
     def moments(self) -> Iterator[_Moment]:
         for backward in self._backward_passes():
@@ -93,7 +106,7 @@ class _Rank:
         if layout.pp > 1:  # it reduces after the last of them
             if layout.vp > 1 and count == layout.pp:  # a single round: gradients come only as activations go
                 stage, pieces = self.stage, self.pieces
-                top = stage.chunks[-1] * pieces.layer.parameters + stage.last * pieces.head.parameters
+                top = pieces.parameters(stage.chunks[-1]) + stage.last * pieces.head.parameters
                 bottom = (count - 1) * self._saved_by_chunk(stage.chunks[0])
                 return [
                     _Backward(activations, top / (self.parameters or 1)),
@@ -111,21 +124,17 @@ class _Rank:
     def _activations(self, micro_batches: int) -> float:
         layout, stage = self.layout, self.stage
         if self.all_forward_first:
-            return micro_batches * (self._saved_by_chunk(stage.layers) + stage.last * self.pieces.head.saved)
-        waiting = in_flight(stage.chunks, stage.number, layout.pp, min(micro_batches, 4 * layout.pp))
-        return sum(count * self._saved_by_chunk(size) for size, count in waiting)
+            return micro_batches * (self._saved_by_chunk(stage.chunks[0]) + stage.last * self.pieces.head.saved)
+        moments = in_flight(stage, min(micro_batches, 4 * layout.pp))
+        return max(sum(count * self._saved_by_chunk(chunk) for chunk, count in waiting) for waiting in moments)
 
-    def _saved_by_chunk(self, layers: int) -> float:
-        checkpointed = min(layers, self.layout.act_ckpt_layers)
-        return (
-            checkpointed * self.pieces.checkpointed_layer.saved
-            + (layers - checkpointed) * self.pieces.layer.saved
-            + self.output
-        )
+    def _saved_by_chunk(self, chunk: Run) -> float:
+        return self.pieces.saved(chunk, self.layout.act_ckpt_layers) + self.output
 
     def _moments_of(self, backward: _Backward) -> Iterator[_Moment]:
         pieces, stage, layout = self.pieces, self.stage, self.layout
-        element, table, unit = self.element, pieces.table, pieces.layer.parameters
+        element, table, run = self.element, pieces.table, stage.chunks[-1]
+        unit = pieces.layers[run[-1]][0].parameters if run else pieces.largest_layer
         gathers = layout.zero_stage == 3
         reduced = self.gradient / self.shards  # bytes per parameter once a unit is reduced
         summed = reduced if layout.zero_stage >= 2 else self.gradient
@@ -157,20 +166,27 @@ class _Rank:
                 done, lingering = table, table * sending
                 yield *state(done, unit), at_loss, 0, lingering + table * self._while_reducing(backward, after)
 
-        layers = stage.chunks[-1]
-        if layers:
-            top = pieces.checkpointed_layer if layout.act_ckpt_layers >= layers else pieces.layer
-            bottom = pieces.checkpointed_layer if layout.act_ckpt_layers else pieces.layer
+        if layers := len(run):
+            checkpointed = layout.act_ckpt_layers
+            top, bottom = pieces.layers[run[-1]][checkpointed >= layers], pieces.layers[run[0]][checkpointed > 0]
             yield *state(done, shared + 2 * unit), activations, 0, lingering + top.scratch
             lingering = lingering if self.tied else 0
             finishing = lingering + unit * (sending + self._while_reducing(backward, after)) + pieces.boundary
             yield *state(done + unit, shared + unit), activations - top.saved, 0, finishing
             if layers > 1:
-                second = pieces.checkpointed_layer if layout.act_ckpt_layers >= layers - 1 else pieces.layer
+                second = pieces.layers[run[-2]][checkpointed >= layers - 1]
                 below = lingering + unit * sending + second.scratch
                 yield *state(done + unit, shared + 2 * unit), activations - top.saved, 0, below
-            activations -= self._saved_by_chunk(layers) - self.output
-            done += layers * unit
+            for kind, marked, _ in stage.tally(checkpointed):
+                if kind != run[-1]:  # the topmost layer of another kind may need more room than those above it did
+                    above = run[::-1].index(kind) if kind in run else 0
+                    freed = pieces.saved(run, checkpointed) - pieces.saved(run[: layers - above], checkpointed)
+                    other = pieces.layers[kind][checkpointed >= layers - above if above else marked]
+                    reached = state(done + pieces.parameters(run[layers - above :]), shared + 2 * other.parameters)
+                    yield *reached, activations - freed, 0, lingering + unit * sending + other.scratch
+            activations -= pieces.saved(run, checkpointed)
+            done += pieces.parameters(run)
+            unit = bottom.parameters
             last_layer = lingering + unit * sending * (layers > 1) + bottom.scratch
             yield (
                 *state(done - unit, shared + unit + table * (not self.tied)),
@@ -209,4 +225,4 @@ class _Rank:
         # A pipeline's units are reduced one by one: each frees its weights, and copies its gradients into a buffer.
         copy, table = 4 - self.element, pieces.table * (self.stage.first or self.stage.last)
         shard = 4 / self.shards if self.shards > 1 and not self.tied else 0
-        return weights, gradients, 0, 0, max(updating, pieces.layer.parameters * copy, table * (copy + shard))
+        return weights, gradients, 0, 0, max(updating, pieces.largest_layer * copy, table * (copy + shard))

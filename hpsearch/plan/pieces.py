@@ -1,19 +1,22 @@
-"""The cost of a model's three pieces (embedding, layer, head) for one rank's slice of one micro-batch."""
+"""The cost of a model's pieces (embedding, each kind of layer, head) for one rank's slice of one micro-batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from hpsearch.core.estimate import Time
 from hpsearch.core.trial import PieceTimes
 from hpsearch.models.architecture import Architecture
-from hpsearch.models.blocks import Block
+from hpsearch.models.blocks import Block, Mlp
 from hpsearch.models.operations import Matmul, Operation, Pointwise, Slice
 from hpsearch.plan.kernels import Kernels, Pass
+from hpsearch.plan.stages import Run
 
 
 @dataclass(frozen=True)
 class Piece:
     parameters: float
+    expert_parameters: float  # those of them that are in experts
     saved: float
     scratch: float
     time: Time  # forward and backward
@@ -23,16 +26,37 @@ class Piece:
 @dataclass(frozen=True)
 class Pieces:
     embedding: Piece
-    layer: Piece
-    checkpointed_layer: Piece
+    layers: tuple[tuple[Piece, Piece], ...]  # each kind, plain and checkpointed
     head: Piece
     table: float  # parameters of the head's table, which a tied embedding shares
     logits: float
-    boundary: float  # bytes that pass from layer to layer
-    gathered: float  # the same, with the whole sequence
+    boundary: float  # bytes that pass from stage to stage
+    passing: tuple[float, ...]  # those of them that are not the input of each kind of layer
+    gathered: float  # the head's input, with the whole sequence
+    constant: float  # bytes that all layers share
     loss_scratch: float
     updating: float  # seconds for the optimizer to update one parameter
     handling: float = 0.0  # and to cast it for use and copy its gradient out; modelled, that is in the trainer's speeds
+    _saved: dict[tuple[Run, int], float] = field(default_factory=dict, init=False, compare=False)
+
+    def parameters(self, run: Run) -> float:
+        return sum(run.count(kind) * plain.parameters for kind, (plain, _) in enumerate(self.layers))
+
+    def seconds(self, run: Run) -> float:
+        return sum(run.count(kind) * plain.seconds for kind, (plain, _) in enumerate(self.layers))
+
+    @cached_property
+    def largest_layer(self) -> float:
+        """In parameters."""
+        return max(plain.parameters for plain, _ in self.layers)
+
+    def saved(self, run: Run, checkpointed: int) -> float:
+        """By some layers, of which the first so many are checkpointed."""
+        if (run, checkpointed) not in self._saved:
+            passing = self.passing[run[0]] if run else 0
+            layers = (self.layers[kind][at < checkpointed] for at, kind in enumerate(run))
+            self._saved[run, checkpointed] = passing + sum(layer.saved for layer in layers)
+        return self._saved[run, checkpointed]
 
 
 def pieces_of(architecture: Architecture, part: Slice, kernels: Kernels, gradient_bytes: int) -> Pieces:
@@ -43,19 +67,23 @@ def pieces_of(architecture: Architecture, part: Slice, kernels: Kernels, gradien
         forward, backward, recomputed = kernels.passes([*operations, accumulation], part)
         saved, scratch = sum(block.saved_bytes(part) for block in blocks), _scratch(blocks, part)
         if checkpointed:
-            recomputed, _, _ = kernels.passes(_needed_again(operations, part), part)
+            recomputed, _, _ = kernels.passes(_needed_again(operations, blocks[-1], part), part)
             saved, scratch = blocks[0].residual_bytes(part), saved + scratch
         time = _itemized(kernels, forward, backward, recomputed)
-        return Piece(parameters, saved, scratch, time, sum(time))
+        return Piece(
+            parameters, sum(block.expert_parameters(part) for block in blocks), saved, scratch, time, sum(time)
+        )
 
+    boundary = architecture.embedding.residual_bytes(part)
     return Pieces(
-        embedding=piece([architecture.embedding]),
-        layer=piece(architecture.layer),
-        checkpointed_layer=piece(architecture.layer, checkpointed=True),
+        embedding=piece([architecture.embedding, *architecture.after_embedding]),
+        layers=tuple((piece(layer), piece(layer, checkpointed=True)) for layer in architecture.layers),
         head=piece([*architecture.before_head, architecture.head]),
-        table=architecture.head.parameters(part),
+        table=architecture.head.shared_parameters(part),
         logits=architecture.head.logits(part),
-        boundary=architecture.layer[0].residual_bytes(part),
+        boundary=boundary,
+        passing=tuple(boundary - layer[0].residual_bytes(part) for layer in architecture.layers),
+        constant=max(block.constant_bytes(part) for layer in architecture.layers for block in layer),
         loss_scratch=architecture.head.scratch_bytes(part),
         updating=kernels.streaming(part.trainer.optimizer_traffic_bytes),
         gathered=architecture.head.gathered_bytes(part),
@@ -66,16 +94,16 @@ def as_timed(pieces: Pieces, times: PieceTimes) -> Pieces:
     """With the computation that a slice measured in place of the modelled one. Communication stays modelled."""
 
     def piece(modelled: Piece, seconds: float) -> Piece:
-        traffic = {"tp_traffic": modelled.time.tp_traffic, "cp_traffic": modelled.time.cp_traffic}
+        traffic = {name: part for name, part in modelled.time._asdict().items() if name.endswith("_traffic")}
         factor = seconds / (modelled.seconds - sum(traffic.values()))
         time = Time(*(part * factor for part in modelled.time))._replace(**traffic)
         return replace(modelled, time=time, seconds=sum(time))
 
+    layers = zip(pieces.layers, [(times.layer, times.checkpointed_layer), *times.other_layers], strict=True)
     return replace(
         pieces,
         embedding=piece(pieces.embedding, times.embedding),
-        layer=piece(pieces.layer, times.layer),
-        checkpointed_layer=piece(pieces.checkpointed_layer, times.checkpointed_layer),
+        layers=tuple((piece(kind[0], seconds[0]), piece(kind[1], seconds[1])) for kind, seconds in layers),
         head=piece(pieces.head, times.head),
         updating=times.update_per_parameter,
         handling=times.handling_per_parameter,
@@ -101,8 +129,9 @@ def _scratch(blocks: Sequence[Block], part: Slice) -> float:
     return most
 
 
-def _needed_again(operations: list[Operation], part: Slice) -> list[Operation]:
-    if not part.trainer.recompute_stops_early:
+def _needed_again(operations: list[Operation], last: Block, part: Slice) -> list[Operation]:
+    """An MLP's output is not saved. A norm after it, or a router's weighing of experts, saves it."""
+    if not part.trainer.recompute_stops_early or type(last) is not Mlp:
         return operations
     last_product = max(index for index, operation in enumerate(operations) if isinstance(operation, Matmul))
     return operations[:last_product]
@@ -119,4 +148,5 @@ def _itemized(kernels: Kernels, forward: Pass, backward: Pass, recomputed: Pass)
         host=kernels.waiting_for_host(device, launching),
         tp_traffic=forward.tp_traffic + backward.tp_traffic + recomputed.tp_traffic,
         cp_traffic=forward.cp_traffic + backward.cp_traffic + recomputed.cp_traffic,
+        ep_traffic=forward.ep_traffic + backward.ep_traffic + recomputed.ep_traffic,
     )

@@ -2,7 +2,7 @@
 
 import math
 
-from hpsearch.core.job import Job
+from hpsearch.core.job import Job, ModelSpec
 from hpsearch.core.layout import Layout
 from hpsearch.core.trainer import Trainer
 from hpsearch.plan.stages import CHUNKS_WITHOUT_LAYERS
@@ -27,6 +27,8 @@ def grid_refusal(job: Job, trainer: Trainer, layout: Layout) -> str | None:
         return f"{product} = {replica} does not divide the {gpus} GPUs, so DP would be fractional"
     if layout.world_size != gpus:
         return f"TP x PP x CP x DP = {layout.world_size}, but there are {gpus} GPUs"
+    if model.inspected and layout.dp < gpus:
+        return f"{model.family} is of no family that hpsearch can take apart, so TP, PP and CP are left out"
     if model.num_heads % tp:
         return f"TP {tp} does not divide the {model.num_heads} attention heads"
     if model.num_kv_heads % tp and tp % model.num_kv_heads:
@@ -35,19 +37,21 @@ def grid_refusal(job: Job, trainer: Trainer, layout: Layout) -> str | None:
         return f"TP {tp} exceeds the {model.num_kv_heads} KV heads, and {trainer.name} cannot copy them"
     if model.ffn_hidden_size % tp:
         return f"TP {tp} does not divide the FFN size {model.ffn_hidden_size}"
-    if (tp - 1) * math.ceil(min(model.vocab_size, model.seq_length) / tp) >= min(model.vocab_size, model.seq_length):
+    fewest_rows = min(model.vocab_size, *model.lengths)
+    if (tp - 1) * math.ceil(fewest_rows / tp) >= fewest_rows:
         return f"TP {tp} leaves a rank without a share of the vocabulary or the sequence"
-    if layout.ep > 1:
-        return f"EP {layout.ep} needs experts, and this model has none"
-    if cp > 1 and not trainer.context_parallel:
-        return f"{trainer.name} has no context parallelism"
-    if cp > 1 and model.seq_length % (2 * cp):
-        return f"2 x CP = {2 * cp} does not divide the sequence length {model.seq_length}"
-    if layout.sequence_parallel and model.seq_length % (tp * cp):
-        return f"sequence parallelism needs TP x CP = {tp * cp} to divide the sequence length {model.seq_length}"
-    if layout.pp > model.num_layers + CHUNKS_WITHOUT_LAYERS:
-        return f"PP {layout.pp} leaves a stage empty, with only {model.num_layers} layers"
+    if reason := _expert_refusal(job, trainer, layout) or _context_refusal(job, trainer, layout):
+        return reason
+    if layout.sequence_parallel and not splits_sequences(model, tp * cp):
+        lengths = " and ".join(map(str, model.lengths))
+        return f"sequence parallelism needs TP x CP = {tp * cp} to divide the sequence length {lengths}"
+    if layout.pp > model.total_layers + CHUNKS_WITHOUT_LAYERS:
+        return f"PP {layout.pp} leaves a stage empty, with only {model.total_layers} layers"
     return None
+
+
+def splits_sequences(model: ModelSpec, ranks: int) -> bool:
+    return all(length % ranks == 0 for length in model.lengths)
 
 
 def batch_multiple(layout: Layout) -> int:
@@ -71,8 +75,40 @@ def checkpoint_refusal(layout: Layout) -> str | None:
     return None
 
 
+def _expert_refusal(job: Job, trainer: Trainer, layout: Layout) -> str | None:
+    model, ep = job.model, layout.ep
+    if ep == 1:
+        return None
+    if model.inspected:
+        return f"{model.family} is of no family that hpsearch can take apart, so EP is left out"
+    if not model.num_experts:
+        return f"EP {ep} needs experts, and this model has none"
+    if not trainer.expert_parallel:
+        return f"{trainer.name} has no expert parallelism"
+    if model.num_experts % ep:
+        return f"EP {ep} does not divide the {model.num_experts} experts"
+    if layout.world_size % (grid := layout.tp * ep * layout.pp):
+        return f"TP splits each expert too, and TP x EP x PP = {grid} does not divide the {layout.world_size} GPUs"
+    return None
+
+
+def _context_refusal(job: Job, trainer: Trainer, layout: Layout) -> str | None:
+    model, cp = job.model, layout.cp
+    if cp == 1:
+        return None
+    if not trainer.context_parallel:
+        return f"{trainer.name} has no context parallelism; plan CP for a trainer that has, such as megatron"
+    if model.num_decoder_layers:
+        return "context parallelism splits one sequence, and an encoder-decoder has two"
+    if not job.flash_attention:
+        return "context parallelism needs flash attention"
+    if model.seq_length % (2 * cp):
+        return f"2 x CP = {2 * cp} does not divide the sequence length {model.seq_length}"
+    return None
+
+
 def _chunk_refusal(job: Job, layout: Layout) -> str | None:
-    chunks, layers = layout.pp * layout.vp, job.model.num_layers
+    chunks, layers = layout.pp * layout.vp, job.model.total_layers
     if layout.vp > 1 and layout.pp == 1:
         return f"interleaving (VP {layout.vp}) needs a pipeline, and PP is 1"
     if chunks > layers + CHUNKS_WITHOUT_LAYERS:

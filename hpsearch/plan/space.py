@@ -4,13 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import product
 
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.request import Space
 from hpsearch.core.trainer import Trainer
-from hpsearch.plan.rules import grid_refusal, refusal
+from hpsearch.plan.rules import grid_refusal, refusal, splits_sequences
 from hpsearch.plan.stages import cut_stages
 
 
@@ -23,7 +22,7 @@ def layouts(job: Job, trainer: Trainer, space: Space) -> Iterator[tuple[Layout, 
         reason = grid_refusal(job, trainer, grid) or _size_refusal(space, grid)
         per_replica, left_over = divmod(job.global_batch_size, grid.dp or 1)
         spell_out = not reason and not left_over
-        for vp in space.vp or (_interleavings(job.model.num_layers, grid.pp) if spell_out else [1]):
+        for vp in space.vp or (_interleavings(job.model.total_layers, grid.pp) if spell_out else [1]):
             stage_layers = cut_stages(job.model, trainer, grid.pp * vp)
             group = grid.pp if vp > 1 else 1
             sizes = divisors(per_replica // group) if spell_out and per_replica % group == 0 else [1]
@@ -46,21 +45,23 @@ def divisors(number: int) -> list[int]:
 
 def _grids(job: Job, trainer: Trainer, space: Space) -> Iterator[Layout]:
     gpus, model = job.hardware.world_size, job.model
-    for tp, ep in product(space.tp or divisors(gpus), space.ep or [1]):
+    experts = model.num_experts if trainer.expert_parallel and model.num_experts else 1
+    for tp in space.tp or divisors(gpus):
         rest = gpus // tp if gpus % tp == 0 and model.num_heads % tp == 0 else 1
         for cp in space.cp or (_context_sizes(model.seq_length, rest) if trainer.context_parallel else [1]):
             for pp in space.pp or (divisors(rest // cp) if rest % cp == 0 else [1]):
                 dp, left_over = divmod(gpus, tp * cp * pp)
-                sequence_parallel = space.sequence_parallel and tp > 1 and model.seq_length % (tp * cp) == 0
-                yield Layout(
-                    tp=tp,
-                    pp=pp,
-                    dp=0 if left_over else dp,
-                    cp=cp,
-                    ep=ep,
-                    sequence_parallel=sequence_parallel,
-                    stage_layers=(),
-                )
+                sequence_parallel = space.sequence_parallel and tp > 1 and splits_sequences(model, tp * cp)
+                for ep in space.ep or ([1] if left_over else divisors(math.gcd(experts, dp * cp))):
+                    yield Layout(
+                        tp=tp,
+                        pp=pp,
+                        dp=0 if left_over else dp,
+                        cp=cp,
+                        ep=ep,
+                        sequence_parallel=sequence_parallel,
+                        stage_layers=(),
+                    )
 
 
 def _context_sizes(seq_length: int, gpus: int) -> list[int]:

@@ -1,8 +1,11 @@
 """Cutting a model into pipeline stages, and what each stage holds while the schedule runs."""
 
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import accumulate, pairwise
 
 from hpsearch.core.job import ModelSpec
 from hpsearch.core.layout import Layout
@@ -11,29 +14,42 @@ from hpsearch.models import architecture_of
 
 CHUNKS_WITHOUT_LAYERS = 2  # the embedding and the head can each fill one
 
+Run = tuple[int, ...]  # consecutive layers, each as the number of its kind
+Tally = tuple[tuple[int, bool, int], ...]  # a kind of layer, whether it is checkpointed, and how many are so
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Stage:
     number: int
-    chunks: tuple[int, ...]
+    chunks: tuple[Run, ...]
     first: bool
     last: bool
     layers: int
-    sizes: tuple[tuple[int, int], ...]  # layers in a chunk, and how many of its chunks have that many
+    pp: int
+    _tallies: dict[int, Tally] = field(default_factory=dict)
 
-    def checkpointed(self, per_chunk: int) -> int:
-        return sum(count * min(size, per_chunk) for size, count in self.sizes)
+    def tally(self, per_chunk: int = 0) -> Tally:
+        """Its layers, when so many of each chunk are checkpointed."""
+        if per_chunk not in self._tallies:
+            layers = Counter((kind, at < per_chunk) for chunk in self.chunks for at, kind in enumerate(chunk))
+            self._tallies[per_chunk] = tuple((kind, marked, count) for (kind, marked), count in layers.items())
+        return self._tallies[per_chunk]
 
 
+@lru_cache(maxsize=4096)
 def cut_stages(model: ModelSpec, trainer: Trainer, chunks: int) -> tuple[int, ...]:
     """The layers in each chunk, as this trainer cuts them. Empty if there are too many chunks to cut at all."""
-    if chunks > model.num_layers + CHUNKS_WITHOUT_LAYERS:
+    layers = model.total_layers
+    if chunks > layers + CHUNKS_WITHOUT_LAYERS:
         return ()
+    if model.num_decoder_layers:  # its two stacks' layers are too unlike to be counted
+        sizes = balanced_runs([round(flops) for flops in architecture_of(model).flops_in_order], chunks)
+        return tuple(size - (index == 0) - (index == chunks - 1) for index, size in enumerate(sizes))
     if not trainer.cuts_stages_by_cost:
-        return split_layers(model.num_layers, chunks)
+        return split_layers(layers, chunks)
     # A layer goes to the chunk in whose equal share of the work it begins. The head counts as its size in layers.
-    work = model.num_layers + architecture_of(model).head_in_layers
-    homes = Counter(int(layer * chunks / work) for layer in range(model.num_layers))
+    work = layers + architecture_of(model).head_in_layers
+    homes = Counter(int(layer * chunks / work) for layer in range(layers))
     return tuple(homes[chunk] for chunk in range(chunks))
 
 
@@ -45,47 +61,62 @@ def split_layers(layers: int, chunks: int) -> tuple[int, ...]:
     return tuple(each + (index in takers) for index in range(chunks))
 
 
-def stage_of(layout: Layout, number: int) -> Stage:
-    return _stage(layout.chunks_of(number), number, layout.pp)
+def balanced_runs(costs: Sequence[int], runs: int) -> list[int]:
+    """The lengths of so many runs, none empty: the dearest as cheap as can be, and the rest near even."""
+    sums = [0, *accumulate(costs)]
+
+    def earliest_starts(limit: int) -> list[int]:
+        """Of the last 0, 1, 2, ... runs, if none may cost more than the limit."""
+        return list(accumulate(range(runs), lambda end, _: bisect_left(sums, sums[end] - limit), initial=len(costs)))
+
+    low, limit = max(costs), sums[-1]
+    while low < limit:
+        middle = (low + limit) // 2
+        low, limit = (low, middle) if earliest_starts(middle)[-1] == 0 else (middle + 1, limit)
+    cuts, earliest = [0], earliest_starts(limit)
+    for left in reversed(range(runs)):
+        done = sums[cuts[-1]]
+        even = done + (sums[-1] - done) / (left + 1)
+        latest = min(bisect_right(sums, done + limit) - 1, len(costs) - left)
+        cuts.append(min(range(max(cuts[-1] + 1, earliest[left]), latest + 1), key=lambda cut: abs(sums[cut] - even)))
+    return [end - start for start, end in pairwise(cuts)]
 
 
-def distinct_stages(layout: Layout) -> tuple[Stage, ...]:
-    """The stages that can be the slowest or the fullest: a later one with the same chunks is neither."""
-    return _distinct_stages(layout.stage_layers, layout.pp)
+class Stages:
+    """Those of one cut of a model."""
 
-
-@lru_cache(maxsize=4096)
-def _distinct_stages(stage_layers: tuple[int, ...], pp: int) -> tuple[Stage, ...]:
-    stages: dict[object, Stage] = {}
-    for number in range(pp):
-        stage = _stage(stage_layers[number::pp], number, pp)
-        stages.setdefault((stage.chunks, stage.last), stage)
-    return tuple(stages.values())
-
-
-def _stage(chunks: tuple[int, ...], number: int, pp: int) -> Stage:
-    return Stage(number, chunks, number == 0, number == pp - 1, sum(chunks), tuple(Counter(chunks).items()))
+    def __init__(self, kinds: Run, layout: Layout) -> None:
+        pp, starts = layout.pp, accumulate(layout.stage_layers, initial=0)
+        chunks = tuple(kinds[start:end] for start, end in pairwise(starts))
+        self.each = [
+            Stage(number, chunks[number::pp], number == 0, number == pp - 1, sum(layout.chunks_of(number)), pp)
+            for number in range(pp)
+        ]
+        self.whole = Stage(0, chunks, True, True, len(kinds), 1)
+        self.distinct_chunks = set(chunks)
+        # The stages that can be the slowest or the fullest: a later one with the same chunks is neither.
+        distinct: dict[object, Stage] = {}
+        for stage in self.each:
+            distinct.setdefault((stage.chunks, stage.last), stage)
+        self.distinct = tuple(distinct.values())
 
 
 @lru_cache(maxsize=65536)
-def in_flight(chunks: tuple[int, ...], stage: int, pp: int, micro_batches: int) -> tuple[tuple[int, int], ...]:
-    """The most forward passes that await their backward pass on a stage: each chunk size, and how many of it."""
-    vp = len(chunks)
+def in_flight(stage: Stage, micro_batches: int) -> tuple[tuple[tuple[Run, int], ...], ...]:
+    """At each moment that can be the fullest: how many forward passes of each chunk await their backward pass."""
+    chunks, pp, vp = stage.chunks, stage.pp, len(stage.chunks)
     if vp == 1:
-        return ((chunks[0], min(pp - stage, micro_batches)),)
+        return (((chunks[0], min(pp - stage.number, micro_batches)),),)
     # Interleaved, a stage runs pp micro-batches through each chunk in turn: forwards in order, backwards in reverse.
     total = micro_batches * vp
-    ahead = min((vp - 1) * pp + 2 * (pp - 1 - stage) + 1, total)
-    if len(set(chunks)) == 1:
-        return ((chunks[0], ahead),)
-    waiting = Counter(chunks[step // pp % vp] for step in range(ahead))
-    layers = most = sum(size * count for size, count in waiting.items())
-    fullest = tuple(waiting.items())
+    ahead = min((vp - 1) * pp + 2 * (pp - 1 - stage.number) + 1, total)
+    waiting = dict.fromkeys(chunks, 0) | Counter(chunks[step // pp % vp] for step in range(ahead))
+    moments, swap = set[tuple[tuple[Run, int], ...]](), None
     for done in range(min(total - ahead, vp * pp)):  # the pattern repeats after one round of all chunks
         leaves, enters = chunks[vp - 1 - done // pp % vp], chunks[(done + ahead) // pp % vp]
+        if (leaves, enters) != swap:  # until then, memory moved in a straight line
+            moments.add(tuple(waiting.items()))
+            swap = leaves, enters
         waiting[leaves] -= 1
         waiting[enters] += 1
-        layers += enters - leaves
-        if layers > most:
-            most, fullest = layers, tuple(waiting.items())
-    return fullest
+    return tuple({*moments, tuple(waiting.items())})

@@ -5,11 +5,12 @@ from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.trainer import Trainer
 from hpsearch.core.units import ELEMENT_BYTES
+from hpsearch.models.operations import Collective
 from hpsearch.plan.collectives import Fabric
 from hpsearch.plan.kernels import Kernels
-from hpsearch.plan.memory import gradient_bytes, stage_parameters
+from hpsearch.plan.memory import gradient_bytes, stage_expert_parameters, stage_parameters, zero_shards
 from hpsearch.plan.pieces import Piece, Pieces
-from hpsearch.plan.stages import Stage, distinct_stages
+from hpsearch.plan.stages import Stage, Stages
 
 _BACKWARD_SHARE = 2 / 3  # of a micro-batch's time
 
@@ -19,48 +20,50 @@ class StepClock:
         self._job, self._trainer, self._kernels = job, trainer, kernels
         self._fabric = Fabric(job.hardware, trainer)
 
-    def step(self, layout: Layout, pieces: Pieces, stage: Stage | None = None) -> Time:
+    def step(self, layout: Layout, pieces: Pieces, cut: Stages, stage: Stage | None = None) -> Time:
         """The whole step as one stage spends it, by default the slowest. Its bubble is all its waiting for others."""
-        micro_batches, stages = layout.micro_batches(self._job.global_batch_size), distinct_stages(layout)
-        exchange = self._exchange(layout, pieces)
+        micro_batches, stages = layout.micro_batches(self._job.global_batch_size), cut.distinct
+        mean_chunk = sum(n * pieces.layers[kind][0].seconds for kind, _, n in cut.whole.tally()) / len(cut.whole.chunks)
+        exchange = self._exchange(layout, pieces, mean_chunk)
 
         def sending(stage: Stage) -> float:
             return (2 * layout.vp - stage.first - stage.last) * exchange
 
         def busy(stage: Stage) -> float:
             """Seconds for one micro-batch, forward and backward."""
-            return sum(count * piece.seconds for count, piece in _contents(layout, pieces, stage)) + sending(stage)
+            return _work(layout, pieces, stage) + sending(stage)
 
         slowest = max(stages, key=busy)
         stage, pace = stage or slowest, busy(slowest)
         # Beside the slowest stage's own work, one chunk of every other stage must run to fill and drain the pipeline.
         ends = (not slowest.first) * pieces.embedding.seconds + (not slowest.last) * pieces.head.seconds
-        others = _work_of_all_stages(layout, pieces) + 2 * (len(layout.stage_layers) - 1) * exchange - pace - ends
+        others = _work(layout, pieces, cut.whole) + 2 * (len(layout.stage_layers) - 1) * exchange - pace - ends
         waiting = others / layout.vp + ends + micro_batches * (pace - busy(stage)) if layout.pp > 1 else 0.0
         if layout.vp > 1:  # it fills and drains a round of pp micro-batches at a time, at the pace of the longest chunk
-            longer_by = max(layout.stage_layers) - self._job.model.num_layers / len(layout.stage_layers)
-            waiting += (layout.pp - 1) * (longer_by * pieces.layer.seconds + ends)
+            longer_by = max(map(pieces.seconds, cut.distinct_chunks)) - mean_chunk
+            waiting += (layout.pp - 1) * (longer_by + ends)
 
         largest = max(stages, key=lambda other: stage_parameters(self._job, pieces, other))
         parameters = stage_parameters(self._job, pieces, largest)
-        updated = parameters / (layout.dp * layout.cp if layout.zero_stage else 1)
+        updated = parameters / zero_shards(layout, pieces, largest, parameters)
         # ZeRO 2 hands gradients over after every micro-batch, and ZeRO 3 takes weights in as well.
         handlings = 1 + (micro_batches - 1) * max(layout.zero_stage - 1, 0) / 2
         optimizer = updated * pieces.updating + handlings * parameters * pieces.handling
         optimizer += largest.layers * self._trainer.host_us_per_step * 1e-6
 
+        experts = stage_expert_parameters(pieces, largest) if layout.ep > 1 else 0.0
         work = [0.0] * len(Time._fields)
         for count, piece in _contents(layout, pieces, stage):
             if count:
                 work = [total + micro_batches * count * part for total, part in zip(work, piece.time, strict=True)]
         return Time(*work)._replace(
             pp_traffic=micro_batches * sending(stage) + self._tying(layout, pieces),
-            dp_traffic=self._data_parallel(layout, parameters, largest.layers + 1, pace, micro_batches),
+            dp_traffic=self._data_parallel(layout, parameters, experts, largest.layers + 1, pace, micro_batches),
             bubble=waiting,
             optimizer=optimizer,
         )
 
-    def _exchange(self, layout: Layout, pieces: Pieces) -> float:
+    def _exchange(self, layout: Layout, pieces: Pieces, mean_chunk: float) -> float:
         """Seconds that a stage loses to swapping one micro-batch and one gradient with a neighbour."""
         if layout.pp == 1:
             return 0.0
@@ -69,10 +72,9 @@ class StepClock:
         if trainer.splits_sends and not layout.sequence_parallel:
             transfer = self._fabric.send(pieces.boundary / layout.tp, layout.pp, stride)
             transfer += self._fabric.collective("all_gather", pieces.boundary, layout.tp, 1)
-        hiding = pieces.layer.seconds * self._job.model.num_layers / len(layout.stage_layers) / 2
         # Every TP rank has a handshake of its own, and the stage's next collective waits for them all.
         handshakes = layout.tp * trainer.host_us_per_send * 1e-6
-        return self._kernels.exposed(transfer, hiding, trainer.pp_overlap) + handshakes
+        return self._kernels.exposed(transfer, mean_chunk / 2, trainer.pp_overlap) + handshakes
 
     def _tying(self, layout: Layout, pieces: Pieces) -> float:
         if layout.pp == 1 or not self._job.model.tied_embeddings:
@@ -80,7 +82,9 @@ class StepClock:
         size = pieces.table * gradient_bytes(self._job, self._trainer)
         return self._fabric.send(size, layout.pp, layout.world_size // layout.pp)
 
-    def _data_parallel(self, layout: Layout, parameters: float, units: int, busy: float, micro_batches: int) -> float:
+    def _data_parallel(
+        self, layout: Layout, parameters: float, experts: float, units: int, busy: float, micro_batches: int
+    ) -> float:
         """Gradients leave during a backward pass, and sharded weights arrive during a forward pass."""
         replicas, overlap = layout.dp * layout.cp, self._trainer.dp_overlap
         if layout.pp > 1 and not self._trainer.dp_overlaps_pipeline:
@@ -89,35 +93,34 @@ class StepClock:
         if replicas == 1:
             return 0.0
         element = ELEMENT_BYTES[self._job.precision]
-        gradients = parameters * (4 if self._trainer.reduces_in_fp32 else element)
+        gradient = 4 if self._trainer.reduces_in_fp32 else element
+
+        def collective(kind: Collective, width: int) -> float:
+            """A rank's experts are held by only every EP-th replica."""
+            dense = self._fabric.collective(kind, (parameters - experts) * width, replicas, layout.tp, units)
+            if not experts:
+                return dense
+            holders, stride = replicas // layout.ep, layout.tp * layout.ep
+            return dense + self._fabric.collective(kind, experts * width, holders, stride, units)
+
         # An interleaved chunk is done with its last pp micro-batches while the chunks before it still work.
         window = busy * (1 if layout.vp == 1 else layout.pp * (layout.vp - 1) / layout.vp)
         # The last unit's gradients come when nothing is left to hide them, as the first unit's weights do.
         overlap *= 1 - 1 / (units + 1)
         forward, backward = window * (1 - _BACKWARD_SHARE), window * _BACKWARD_SHARE
         if layout.zero_stage == 0:
-            reduce = self._fabric.collective("all_reduce", gradients, replicas, layout.tp, units)
-            return exposed(reduce, backward, overlap)
-        reduce = self._fabric.collective("reduce_scatter", gradients, replicas, layout.tp, units)
-        gather = self._fabric.collective("all_gather", parameters * element, replicas, layout.tp, units)
+            return exposed(collective("all_reduce", gradient), backward, overlap)
+        reduce, gather = collective("reduce_scatter", gradient), collective("all_gather", element)
         if layout.zero_stage == 3:
             return micro_batches * (exposed(gather, forward, overlap) + exposed(gather + reduce, backward, overlap))
         reductions = micro_batches if layout.zero_stage == 2 else 1
         return exposed(gather, forward, overlap) + reductions * exposed(reduce, backward, overlap)
 
 
-def _work_of_all_stages(layout: Layout, pieces: Pieces) -> float:
-    checkpointed = sum(min(size, layout.act_ckpt_layers) for size in layout.stage_layers)
-    kept = sum(layout.stage_layers) - checkpointed
-    ends = pieces.embedding.seconds + pieces.head.seconds
-    return ends + checkpointed * pieces.checkpointed_layer.seconds + kept * pieces.layer.seconds
+def _work(layout: Layout, pieces: Pieces, stage: Stage) -> float:
+    return sum(count * piece.seconds for count, piece in _contents(layout, pieces, stage))
 
 
-def _contents(layout: Layout, pieces: Pieces, stage: Stage) -> tuple[tuple[int, Piece], ...]:
-    checkpointed = stage.checkpointed(layout.act_ckpt_layers)
-    return (
-        (stage.first, pieces.embedding),
-        (checkpointed, pieces.checkpointed_layer),
-        (stage.layers - checkpointed, pieces.layer),
-        (stage.last, pieces.head),
-    )
+def _contents(layout: Layout, pieces: Pieces, stage: Stage) -> list[tuple[int, Piece]]:
+    layers = [(count, pieces.layers[kind][marked]) for kind, marked, count in stage.tally(layout.act_ckpt_layers)]
+    return [(stage.first, pieces.embedding), *layers, (stage.last, pieces.head)]

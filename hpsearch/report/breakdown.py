@@ -15,6 +15,7 @@ _LABELS = {
     "host": "kernel launches",
     "tp_traffic": "TP communication",
     "cp_traffic": "CP communication",
+    "ep_traffic": "EP communication",
     "pp_traffic": "PP communication",
     "dp_traffic": "DP communication",
     "bubble": "pipeline bubble",

@@ -9,6 +9,7 @@ from hpsearch.core.layout import Layout
 from hpsearch.core.request import StrategyName
 from hpsearch.core.result import Result
 from hpsearch.core.trial import Order, Outcome, Source, Status, Trial
+from hpsearch.plan.cost import timing_key
 from hpsearch.plan.planner import Plan
 from hpsearch.search.guided import Guided
 from hpsearch.search.ranking import judge_all
@@ -102,7 +103,7 @@ class Predicting:
 
 
 class Slicing:
-    """A trial times a slice: one rank's share of a micro-batch, which all layouts of that TP and MBS have in common."""
+    """A trial times a slice: one rank's share of a micro-batch, the same in all layouts of one TP, MBS and EP."""
 
     when_done = "every TP and micro-batch has been timed"
 
@@ -113,10 +114,11 @@ class Slicing:
             self._best_of_slice.setdefault(self.slice_of(candidate.layout), candidate.layout)
 
     def slice_of(self, layout: Layout) -> Layout:
-        pieces = self._plan.cost.pieces(layout)
-        per_layer = pieces.layer.parameters * _SLICE_BYTES_PER_PARAMETER + pieces.layer.saved + pieces.layer.scratch
+        kinds = (plain for plain, _ in self._plan.cost.pieces(layout).layers)
+        per_layer = max(layer.parameters * _SLICE_BYTES_PER_PARAMETER + layer.saved + layer.scratch for layer in kinds)
         layers = _SLICE_LAYERS if _SLICE_LAYERS * per_layer < self._plan.memory_limit / 1.2 else 1
-        return Layout(tp=layout.tp, mbs=layout.mbs, sequence_parallel=layout.sequence_parallel, stage_layers=(layers,))
+        tp, mbs, ep = timing_key(layout)
+        return Layout(tp=tp, dp=ep, ep=ep, mbs=mbs, sequence_parallel=layout.sequence_parallel, stage_layers=(layers,))
 
     def usable(self, stored: Sequence[Trial]) -> list[Trial]:
         return [trial for trial in stored if trial.layout in self._best_of_slice]
@@ -128,7 +130,7 @@ class Slicing:
     def results(self, trials: Sequence[Trial]) -> list[Result]:
         """Every fitting layout whose slice was timed, and the best layout of each slice that failed."""
         outcomes = {trial.layout: trial.outcome for trial in trials}
-        timed = {(part.tp, part.mbs): outcome.pieces for part, outcome in outcomes.items() if outcome.pieces}
+        timed = {timing_key(part): outcome.pieces for part, outcome in outcomes.items() if outcome.pieces}
         if timed:  # it is the small difference of two timings, and alike for all slices, so they share one figure
             handling = statistics.median(pieces.handling_per_parameter for pieces in timed.values())
             timed = {key: replace(pieces, handling_per_parameter=handling) for key, pieces in timed.items()}
@@ -147,6 +149,6 @@ class Slicing:
                 estimate=estimate,
             )
 
-        fitting = [row.layout for row in self._plan.fitting if (row.layout.tp, row.layout.mbs) in timed]
+        fitting = [row.layout for row in self._plan.fitting if timing_key(row.layout) in timed]
         failed = [self._best_of_slice[part] for part, outcome in outcomes.items() if not outcome.pieces]
         return [result(layout, outcomes[self.slice_of(layout)]) for layout in (*fitting, *failed)]

@@ -77,8 +77,8 @@ def test_a_quote_that_is_never_closed_spoils_only_its_own_row(predict):
 
 
 def test_an_unknown_family_is_predicted_with_a_caveat(predict):
-    (row,) = predict(table({"family": "Mistral", "gated_mlp": "true"}))
-    assert (row["predicted_status"], row["predicted_reason"]) == ("ok", "family=mistral is modelled as a dense llama")
+    (row,) = predict(table({"family": "Baichuan", "gated_mlp": "true"}))
+    assert (row["predicted_status"], row["predicted_reason"]) == ("ok", "family=baichuan is modelled as a dense llama")
 
 
 def test_a_number_that_could_be_read_two_ways_is_refused(predict):

@@ -32,7 +32,7 @@ def test_the_bubble_matches_the_schedule_played_out(layers, pp, vp, tolerance, r
     free_links = job(replace(GPT_7B, num_layers=layers), pp, batch=rounds * pp, link_gb_per_s=1e9, link_latency_us=0)
     cost, shape = CostModel(free_links, Trainer(name="plain", host_us_per_send=0)), layout(layers, pp=pp, vp=vp)
     pieces = cost.pieces(shape)
-    chunks = [count * pieces.layer.seconds for count in shape.stage_layers]
+    chunks = [count * pieces.layers[0][0].seconds for count in shape.stage_layers]
     chunks[0] += pieces.embedding.seconds
     chunks[-1] += pieces.head.seconds
     estimate = cost.estimate(shape)
@@ -54,7 +54,7 @@ def test_saved_activations_match_korthikanti_et_al(knobs, bytes_per_sbh):
     """Their Table 2, where heads x sequence / hidden is 16 for this model."""
     shape = layout(32, **knobs)
     pieces = CostModel(replace(job(gpus=shape.tp), flash_attention=False), MEGATRON).pieces(shape)
-    layer = pieces.checkpointed_layer if shape.act_ckpt_layers else pieces.layer
+    layer = pieces.layers[0][shape.act_ckpt_layers > 0]
     assert layer.saved == pytest.approx(bytes_per_sbh * 2048 * 4096)
 
 

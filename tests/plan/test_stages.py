@@ -4,7 +4,8 @@ import pytest
 
 from hpsearch.config.catalog import load_trainer
 from hpsearch.models import FAMILIES
-from hpsearch.plan.stages import cut_stages, in_flight, split_layers
+from hpsearch.plan.stages import Stages, cut_stages, in_flight, split_layers
+from tests.builders import layout
 from tests.plan.schedules import order_of
 
 
@@ -17,8 +18,8 @@ def test_layers_in_flight_match_the_interleaved_schedule(layers, pp, vp, rounds)
         for chunk, forward, _ in order_of(pp, vp, rounds * pp, stage):
             waiting[chunk] += 1 if forward else -1
             most = max(most, sum(chunks[index] * count for index, count in waiting.items()))
-        predicted = in_flight(chunks[stage::pp], stage, pp, rounds * pp)
-        assert sum(size * count for size, count in predicted) == most
+        moments = in_flight(Stages((0,) * layers, layout(layers, pp=pp, vp=vp)).each[stage], rounds * pp)
+        assert max(sum(len(chunk) * count for chunk, count in waiting) for waiting in moments) == most
 
 
 def test_a_cut_by_cost_leaves_the_last_stage_room_for_the_head():

@@ -21,7 +21,8 @@ class Guide:
     def __init__(self, options: Sequence[Option], capacity: float, limit: float) -> None:
         """A device has `capacity` bytes, and an option can win only if it stays within `limit`."""
         self._time, self._memory = TimeBelief(options), MemoryBelief(options, capacity, limit)
-        self._grids = np.array([f"{o.layout.tp} {o.layout.pp} {o.layout.cp} {o.layout.vp > 1}" for o in options])
+        layouts = (option.layout for option in options)
+        self._grids = np.array([f"{one.tp} {one.pp} {one.cp} {one.ep} {one.vp > 1}" for one in layouts])
 
     def choose(self, sightings: Sequence[Sighting], best: Sighting | None) -> int | None:
         """The untried option with the largest expected saving: its chance to fit, times what it gains if it does."""

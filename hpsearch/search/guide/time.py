@@ -26,12 +26,13 @@ _PART_DOUBTS = Time(
     host=0.8,
     tp_traffic=0.5,
     cp_traffic=0.5,
+    ep_traffic=0.7,
     pp_traffic=0.7,
     dp_traffic=0.7,
     bubble=0.2,
     optimizer=0.5,
 )
-_KNOBS = ("tp", "pp", "vp", "cp", "mbs", "zero_stage", "sequence_parallel")
+_KNOBS = ("tp", "pp", "vp", "cp", "ep", "mbs", "zero_stage", "sequence_parallel")
 _KNOB_DOUBT = 0.025
 _OWN_DOUBT = 0.02  # shared only by the checkpoint counts of one layout
 _RUN_TO_RUN = 0.01

@@ -1,0 +1,14 @@
+# A toy that trains on the machine at hand in about a minute.
+default_hardware: local
+train_settings:
+  num_layers: 2
+  hidden_size: 128
+  ffn_hidden_size: 256
+  num_heads: 4
+  num_kv_heads: 2
+  num_experts: 4
+  vocab_size: 1024
+  seq_length: 128
+  num_tokens_in_b: 1
+  limit_search_runs: 30
+  max_steps_per_run: 8

@@ -1,0 +1,5 @@
+train_settings:
+  model_size_in_b: 11.9
+  num_nodes: 20
+  global_batch_size: 1920
+  num_tokens_in_b: 1000

@@ -1,0 +1,81 @@
+"""Reads one JSON file of a Hugging Face model, from this machine or from the hub. No weights are fetched."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hpsearch.core.errors import InputError
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def local_path(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (it leaves an unknown ~user)
+
+
+def locate(key: str, name: str, files: Sequence[str]) -> Path:
+    """`name` is a file, or a folder or hub repository that holds one of `files`. `key` is what the user set it with."""
+    path, wanted = local_path(name), " or ".join(files)
+    if os.path.isdir(path):  # noqa: PTH112 (a name that is too long is not an error here)
+        if found := [path / file for file in files if (path / file).exists()]:
+            return found[0]
+        raise InputError(f"{key}={name} is a folder without {wanted}.")
+    if os.path.exists(path):  # noqa: PTH110
+        return path
+    if not _HUB_NAME.fullmatch(name) or name.lower().endswith(".json"):
+        raise InputError(f"{key}={name}: there is no such file or folder.")
+    for file in files:
+        if downloaded := _download(f"{key}={name}", name, file):
+            return downloaded
+    raise InputError(f"{key}={name}: that repository has no {wanted}.")
+
+
+def read_json(path: Path, most_megabytes: int) -> dict[str, Any]:
+    try:
+        if not path.is_file():
+            raise InputError(f"{path} is not an ordinary file.")
+        if path.stat().st_size > most_megabytes * 10**6:
+            raise InputError(f"{path} is larger than the limit of {most_megabytes} MB.")
+        content = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise InputError(f'{path} must hold one object, as in {{"key": value}}.')
+    return content
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    content = dict(pairs)
+    if len(content) < len(pairs):
+        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key} is given twice")
+    return content
+
+
+def _download(setting: str, repository: str, file: str) -> Path | None:
+    """None if the repository lacks the file."""
+    from huggingface_hub import errors, hf_hub_download  # slow to import, and seldom needed
+
+    instead = f"or give the path of a copy of its {file}"
+    try:
+        return Path(hf_hub_download(repository, file))
+    except errors.GatedRepoError:
+        fix = f"Accept its terms on the hub and run `hf auth login`, {instead}."
+        raise InputError(f"{setting}: that repository is gated. {fix}") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        fix = "If it is private, run `hf auth login`."
+        raise InputError(f"{setting} is no file or folder here, and no repository on the hub. {fix}") from None
+    except errors.RemoteEntryNotFoundError:
+        return None
+    except OSError as error:
+        cause = " ".join(str(error.__cause__ or error).split())[:200]
+        raise InputError(
+            f"{setting} is no file or folder here, and could not be fetched from the hub ({cause}). "
+            f"Check the name and the connection, {instead}."
+        ) from None

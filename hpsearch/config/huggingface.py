@@ -1,0 +1,90 @@
+"""From a Hugging Face config to a model."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from hpsearch.config.hub import local_path, locate, read_json
+from hpsearch.core.errors import InputError
+from hpsearch.core.job import ModelSpec
+from hpsearch.core.protocol import SPEC_FILE, InspectionReport, InspectionSpec, read_message, report_file, write_message
+from hpsearch.models import FAMILIES
+from hpsearch.models.config_json import MOST_LAYERS, ConfigJson
+
+KEY = "hf_config"
+_FILE = "config.json"
+_MOST_MEGABYTES = 10
+_MOST_INSPECTION_SECONDS = 300
+_FAMILY_OF_TYPE = {family.model_type: family for family in FAMILIES.values()}
+_LAYER_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+_SIZE_KEYS = ("hidden_size", "n_embd", "d_model", "num_attention_heads", "n_head", "n_heads", "vocab_size")
+
+
+def name_of(source: str) -> str:
+    """What the model's results folder is called: its repository, its folder, or its file if that has a name."""
+    path = Path(os.path.abspath(local_path(source)))  # noqa: PTH100 (a link keeps the name that the user gave it)
+    if path.name.lower() == _FILE:
+        path = path.parent
+    name = path.stem if path.suffix.lower() == ".json" else path.name
+    if cached := re.search(r"models--(?:[^/]*--)?([^/]+)/snapshots/", path.as_posix()):
+        name = cached[1]
+    return re.sub(r"[^\w.+-]+", "_", name).strip("._") or "model"
+
+
+def read_model(source: str, trust_remote_code: bool, notes: list[str]) -> ModelSpec:
+    path = locate(KEY, source, [_FILE])
+    is_local = local_path(source).exists()
+    config = ConfigJson(read_json(path, _MOST_MEGABYTES), str(path) if is_local else f"The {_FILE} of {source}")
+    model_type = config.text("model_type", "")
+    if not model_type:
+        raise InputError(f"{config.origin} has no model_type, so it does not describe a transformers model.")
+    if "quantization_config" in config.values:
+        notes.append("The config's quantization_config is ignored: the model is laid out for training in full.")
+    has_code = "auto_map" in config.values
+    if model_type in _FAMILY_OF_TYPE and not (has_code and trust_remote_code):
+        if has_code:
+            notes.append(f"The config names code of its own, which is not run: it is read as a plain {model_type}.")
+        return _FAMILY_OF_TYPE[model_type].read(config)
+    code_from = str(path.absolute().parent) if is_local else source
+    model = _inspect(config, code_from if has_code and trust_remote_code else None)
+    notes.append(
+        f"{model_type} is of no family that hpsearch can take apart, so TP, PP, CP and EP are left out: DP, ZeRO, "
+        "micro-batch and checkpointing are searched. Its parameter count is exact, but its predicted time and "
+        "activations are those of an ordinary decoder of its size. A trace shows its real memory."
+    )
+    return model
+
+
+def _inspect(config: ConfigJson, code_from: str | None) -> ModelSpec:
+    """Has transformers build the model, without memory, in a process of its own. Absurd sizes would never finish."""
+    sizes = {key: config.optional(key, most=MOST_LAYERS) for key in _LAYER_KEYS} | {
+        key: config.optional(key) for key in _SIZE_KEYS if not isinstance(config.values.get(key), list)
+    }
+    values = config.values | {key: size for key, size in sizes.items() if size}
+    values.pop("quantization_config", None)
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_message(folder / SPEC_FILE, InspectionSpec(config=json.dumps(values), code_from=code_from))
+        try:
+            ended = subprocess.run(
+                [sys.executable, "-P", "-m", "hpsearch.worker.inspection", name],
+                env=os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_MOST_INSPECTION_SECONDS,
+            )
+            report = read_message(report_file(folder, 0), InspectionReport)
+        except subprocess.TimeoutExpired:
+            report = InspectionReport(problem=f"building it took over {_MOST_INSPECTION_SECONDS} s")
+        except FileNotFoundError:
+            last_words = ended.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            report = InspectionReport(problem=f"building it ended with code {ended.returncode}. {last_words}")
+    if report.model is None:
+        raise InputError(f"{config.origin} cannot be used: {report.problem.rstrip('. ')}.")
+    return replace(report.model, family=re.sub(r"\W+", "_", report.model.family))

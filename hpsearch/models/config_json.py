@@ -1,0 +1,129 @@
+"""The values of a Hugging Face config.json, each checked as it is read."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from hpsearch.core.errors import InputError
+from hpsearch.core.job import ModelSpec
+
+LONGEST_DEFAULT_SEQUENCE = 4096
+# As for the same keys on the command line, the limits lie far above real use.
+MOST_LAYERS, WIDEST, LARGEST = 10_000, 2**20, 2**24
+_FLAGS = {"true": True, "false": False, "1": True, "0": False}
+_ACTIVATIONS = ("relu", "relu2", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "quick_gelu", "silu", "swish")
+
+
+@dataclass(frozen=True)
+class ConfigJson:
+    """Each method takes the default that transformers has for its key."""
+
+    values: dict[str, Any]
+    origin: str  # for messages
+
+    def shape(
+        self,
+        family: str,
+        *,
+        layers: str = "num_hidden_layers",
+        hidden: str = "hidden_size",
+        heads: str = "num_attention_heads",
+        ffn: int,
+        longest: int,
+        tied: bool,
+        gated: bool = False,
+    ) -> ModelSpec:
+        """What every family has. The three names are those of its keys, which must be there."""
+        num_heads = self.required(heads, WIDEST)
+        return ModelSpec(
+            family=family,
+            num_layers=self.required(layers, MOST_LAYERS),
+            hidden_size=self.required(hidden, WIDEST),
+            ffn_hidden_size=ffn,
+            num_heads=num_heads,
+            num_kv_heads=num_heads,
+            vocab_size=self.required("vocab_size"),
+            seq_length=min(longest, LONGEST_DEFAULT_SEQUENCE),
+            tied_embeddings=self.flag("tie_word_embeddings", tied),
+            gated_mlp=gated,
+        )
+
+    def required(self, key: str, most: int = LARGEST) -> int:
+        value = self.optional(key, most=most)
+        if value is None:
+            raise InputError(f"{self.origin} has no {key}, which a {self.text('model_type', '')} model needs.")
+        return value
+
+    def whole(self, key: str, default: int, most: int = LARGEST, least: int = 1) -> int:
+        value = self.optional(key, most=most, least=least)
+        return default if value is None else value
+
+    def optional(self, key: str, default: int | None = None, most: int = LARGEST, least: int = 1) -> int | None:
+        """Here `null` means none, and only a key that is absent takes the default."""
+        if self.values.get(key) is None:
+            return None if key in self.values else default
+        number = _number(self.values[key])
+        if not (least <= number <= most and number.is_integer()):
+            raise self.refusal(key, f"it must be a whole number from {least} to {most:,}")
+        return int(number)
+
+    def positive(self, key: str, default: float | None = None, most: float = 1e12) -> float | None:
+        if self.values.get(key) is None:
+            return None if key in self.values else default
+        if not 0 < (number := _number(self.values[key])) <= most:
+            raise self.refusal(key, f"it must be a number above 0, and at most {most:g}")
+        return number
+
+    def flag(self, key: str, default: bool) -> bool:
+        if self.values.get(key) is None:
+            return default
+        if (flag := _FLAGS.get(str(self.values[key]).strip().lower())) is None:
+            raise self.refusal(key, "it must be true or false")
+        return flag
+
+    def text(self, key: str, default: str) -> str:
+        if (value := self.values.get(key)) is None:
+            return default
+        if not isinstance(value, str):
+            raise self.refusal(key, "it must be a name in quotes")
+        return value.strip().lower()
+
+    def activation(self, key: str, default: str) -> str:
+        return self.known_activation(key, self.text(key, default))
+
+    def known_activation(self, key: str, name: str) -> str:
+        if name not in _ACTIVATIONS:
+            raise self.refusal(key, f"the activation must be one of {', '.join(_ACTIVATIONS)}")
+        return name
+
+    def rope(self, key: str, old_key: str, default: float, most: float = 1e12) -> float:
+        """transformers 5 moved the settings of rotary positions into a section of their own."""
+        section = self.values.get("rope_parameters")
+        inner = ConfigJson(section if isinstance(section, dict) else {}, self.origin)
+        return inner.positive(key, most=most) or self.positive(old_key, most=most) or default
+
+    def full_attention_layers(self, layers: int, usual: range) -> tuple[int, ...]:
+        types = self.values.get("layer_types")
+        if types is None:
+            return tuple(usual)
+        known = ("full_attention", "sliding_attention")
+        if not isinstance(types, list) or len(types) != layers or any(name not in known for name in types):
+            raise self.refusal("layer_types", f"it must name {' or '.join(known)} for each of the {layers} layers")
+        return tuple(layer for layer, name in enumerate(types) if name == known[0])
+
+    def insist(self, key: str, usual: bool) -> None:
+        """For a switch that makes a different model."""
+        if self.flag(key, usual) != usual:
+            raise self.refusal(key, f"only {json.dumps(usual)} is supported")
+
+    def refusal(self, key: str, allowed: str) -> InputError:
+        return InputError(f"{self.origin}: {key}={json.dumps(self.values[key])[:60]} is not allowed: {allowed}.")
+
+
+def _number(value: object) -> float:
+    """NaN, which lies within no limits, for what is not a number."""
+    try:
+        return float(value) if isinstance(value, int | float | str) and not isinstance(value, bool) else math.nan
+    except (ValueError, OverflowError):
+        return math.nan
