@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-gpu lint
+.PHONY: run test test-slurm test-all test-gpu lint
 
 # ARGS picks another search: make run ARGS="search_config=gpt3/7b"
 run: $(INSTALLED)
@@ -10,6 +10,12 @@ run: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest
+
+# These need root, and Debian's slurm-wlm, munge and iproute2.
+test-slurm: $(INSTALLED)
+	scripts/with_slurm.sh $(BIN)/python -m pytest -m slurm
+
+test-all: test test-slurm
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -m gpu

@@ -1,6 +1,5 @@
-# Every key and its default. A file of search_config/ replaces some, and the command line any.
+# Every key and its default. The chosen file of each group replaces some, and the command line any.
 defaults:
-  - _self_
   - search_config: gpt3/tiny
   - cluster: local
   - engine: torch
@@ -18,9 +17,58 @@ hardware:                  # hardware=NAME sets card; further keys replace those
 
 trials:
   mode: auto               # auto, full, slice, trace
-  stall_seconds: 300       # a trial that starts no micro-batch for this long is ended
+  stall_seconds: auto      # a trial that shows no progress for this long is ended
   tolerance: 0.02          # timing stops at this relative standard error; 0 runs max_steps_per_run
   retry_failed: false      # run again what ended in error, timeout or host_oom
+
+cluster:
+  type: slurm              # so that a file which does not say, as bignlp-hp-tool's do not, means Slurm
+  partition: null
+  account: null
+  qos: null
+  reservation: null
+  constraint: null
+  exclusive: true          # another job on the node would disturb the timings
+  mem: null
+  time_limit: auto         # of a trial's job
+  gpus_per_node: auto      # to ask for; null on a cluster that does not schedule GPUs
+  gpus_per_task: null
+  job_name_prefix: hpsearch-
+  sbatch_args: []
+  srun_args: []
+  setup: []                # lines of shell, such as `module load cuda`
+  environment: {}
+  python: auto             # as the nodes know it
+  max_jobs: 1
+  retries: 2               # after a fault that is not the layout's
+  poll_seconds: 10
+training_container: null
+container_mounts: []
+
+engine:
+  name: torch
+  profile: auto            # the file of conf/trainer/ that predicts it
+  compile: false           # engine=torch: torch.compile for each layer
+  path: null               # engine=megatron, nemo or torchtitan: its checkout
+  command: []              # engine=command: run once on each node
+  knobs: [tp, pp, mbs, act_ckpt_layers]
+  step_time_pattern: 'step_time:(?<![\w./-].{10})[ \t]*(?P<seconds>[-+]?(?:[\d.]+(?:[eE][-+]?\d+)?|nan|inf))s?(?:[ \t]+step:[ \t]*(?P<step>\d+))?(?P<skipped>[ \t]+skipped$)?'
+  peak_memory_pattern: 'peak_memory_gib:[ \t]*(?P<gib>[\d.]+(?:[eE][-+]?\d+)?)'
+  layout_pattern: 'layout:(?P<pairs>(?:[ \t,]+\w+=\S+)+)'
+
+production:                # what the winner is launched with
+  trainer: null            # megatron, nemo, bridge, deepspeed, accelerate, torchtitan
+  command: []
+  config: null             # a DeepSpeed JSON, an Accelerate YAML or a torchtitan TOML
+  time_limit: null
+
+run_training_hp_search: true
+run_inference_hp_search: auto
+
+wandb:
+  enable: false
+  api_key_file: null
+  project: null
 
 search_config:
   default_hardware: auto
@@ -41,7 +89,7 @@ search_config:
     decoder_seq_length: auto
     hf_config: null        # for search_config=hf/auto: a hub name, a folder or a config.json
     trust_remote_code: false
-    custom_config: null
+    custom_config: null    # a NeMo training config, to take the shape and the batch from
 
     # The training run.
     global_batch_size: auto
@@ -77,3 +125,24 @@ search_config:
 
     output_top_n: 10
     logs: null             # the output folder, if not base_results_dir/<model>/<size>
+
+  inference_settings:
+    run:
+      model_type: null
+      model_train_name: null
+      gpus_per_node: auto
+      data_type: auto
+      time_limit: null
+      results_dir: null
+      tensor_parallel_sizes: auto
+      pipeline_parallel_sizes: auto
+      top_n: 10
+      max_latency_ms: null
+    benchmark:
+      input_len: 60
+      output_len: 20
+      batch_sizes: auto
+      beam_width: 1
+      topk: 1
+      topp: 0.0
+      triton_wait_time_s: null

@@ -16,15 +16,18 @@ Usage: hpsearch [KEY=VALUE ...]      (in a checkout: python main.py ...)
   hpsearch search_config=gpt3/tiny               measure layouts on this machine
   hpsearch search_config=gpt3/7b                 rank layouts for a cluster
   hpsearch search_config=llama/70b hardware=h100 action=plan      predict only
-  hpsearch search_config=gpt3/13b search_config.train_settings.num_nodes=4
-  hpsearch search_config=gpt3/7b action=explain layout=tp2_pp4_mbs1
+  hpsearch search_config=llama/8b cluster=slurm engine=megatron engine.path=DIR
+  hpsearch search_config=hf/auto search_config.train_settings.hf_config=NAME
 
-  search_config     gpt3/SIZE or llama/SIZE: a preset, or any size such as 13b
-  action            search, plan, explain, predict, profile, report
-  hardware          auto, local, or a card such as a100 or h100
-  trials.mode       auto, full, slice, trace
-  strategy          guided, grid, tpe
-  base_results_dir  results
+  search_config       FAMILY/SIZE: a preset, or any size such as gpt3/13b
+  action              search, plan, explain, predict, profile, report
+  hardware            auto, local, or a card such as a100 or h100
+  cluster             local, slurm
+  engine              torch, command, megatron, nemo, torchtitan
+  production.trainer  megatron, nemo, bridge, deepspeed, accelerate, torchtitan
+  trials.mode         auto, full, slice, trace
+  strategy            guided, grid, tpe
+  --config-dir DIR    a folder like conf/, whose files win
 
 Every key is in conf/config.yaml, and explained in docs/configuration.md."""
 
@@ -56,31 +59,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(arguments: Sequence[str]) -> None:
-    # Imported here so that --help answers at once, and each action loads only the libraries that it uses.
-    from hpsearch.config.compose import load_settings, parse_arguments
-    from hpsearch.config.machine import detect_machine
-    from hpsearch.config.request import build_request
+    # Imported here so that --help answers at once.
+    from hpsearch.actions import dispatch
+    from hpsearch.config.compose import parse_arguments
 
-    given = parse_arguments(arguments)
-    settings = load_settings(given)
-    if settings.action == "predict":
-        from hpsearch.actions import predict
-
-        return predict.run(settings.layouts, settings.output, given)
-    request = build_request(settings, given, detect_machine())
-    node_counts = settings.search_config.train_settings.num_nodes
-    if settings.action == "explain":
-        from hpsearch.actions import explain
-
-        return explain.run(request, settings.layout)
-    if settings.action == "profile":
-        from hpsearch.actions import profile
-
-        return profile.run(request, settings.layout)
-    if settings.action == "plan":
-        from hpsearch.actions import plan, scale
-
-        return scale.run(request, sorted(node_counts)) if len(node_counts) > 1 else plan.run(request)
-    from hpsearch.actions import search
-
-    return search.run(request, new_trials=settings.action == "search")
+    dispatch.run(parse_arguments(arguments))

@@ -1,10 +1,23 @@
+import os
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 
+from hpsearch.core.files import tail
 from hpsearch.launchers.local import LocalLauncher
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def no_cluster_but_our_own(request, monkeypatch):
+    """On a login node, a test must not reach the real Slurm."""
+    if not request.node.get_closest_marker("slurm"):
+        monkeypatch.setattr("hpsearch.config.machine.has_slurm", lambda: False)
+    elif "ClusterName=sandbox" not in tail(Path(os.environ.get("SLURM_CONF", "/nowhere"))):
+        pytest.exit("These tests cancel every job. Run them with `make test-slurm`, on a Slurm of their own.")
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,8 @@ from hpsearch.search.evidence import choose_source
 
 def run(request: Request, knobs: dict[str, int]) -> None:
     """It is not stored or ranked."""
+    if request.external or request.cluster.type != "local":
+        raise InputError("action=profile is allowed only with engine=torch and cluster=local.")
     source, lack = choose_source("auto", request.job.hardware, request.machine)
     if source is not Source.MEASURED:
         raise InputError(f"action=profile needs {request.job.hardware}, but {lack}. Try hardware=local.")

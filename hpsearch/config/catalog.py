@@ -3,19 +3,27 @@
 import re
 from functools import cache
 
-from hpsearch.config.files import options, read_option, validated
+from hpsearch.config.files import config_folders, options, read_option, validated
 from hpsearch.core.hardware import Device
 from hpsearch.core.trainer import Trainer
 
 
-@cache
 def load_device(name: str) -> Device:
+    return _device(name, config_folders())
+
+
+def load_trainer(name: str) -> Trainer:
+    return _trainer(name, config_folders())
+
+
+@cache
+def _device(name: str, folders: object) -> Device:
     content = read_option("hardware", name, "hardware", also_allowed=("auto", "local"))
     return validated(Device, content, f"conf/hardware/{name}.yaml: ")
 
 
 @cache
-def load_trainer(name: str) -> Trainer:
+def _trainer(name: str, folders: object) -> Trainer:
     return validated(Trainer, read_option("trainer", name, "engine.profile"), f"conf/trainer/{name}.yaml: ")
 
 
@@ -40,6 +48,10 @@ def find_device(reported_name: str, memory_gb: float | None = None) -> Device | 
     )
 
 
-@cache
 def _names(group: str) -> list[str]:
+    return _names_in(group, config_folders())
+
+
+@cache
+def _names_in(group: str, folders: object) -> list[str]:
     return list(options(group))

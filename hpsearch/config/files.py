@@ -1,6 +1,7 @@
 """Finding and reading the files of conf/."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,20 +9,40 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from hpsearch.config.spreadsheet import decoded
 from hpsearch.core.errors import InputError
+from hpsearch.core.secrets import find_secret, is_secret
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
+LARGEST_CONFIG = 10 * 2**20
+_MOST_VALUES = 100_000  # with aliases written out
+_NULL = "tag:yaml.org,2002:null"
+_folders = [CONF]  # a later one's file wins
 
 Valid = TypeVar("Valid")
 
 
+def use_config_dir(folder: Path | None) -> None:
+    """Its files then win over the shipped ones of the same name."""
+    if folder and not folder.is_dir():
+        raise InputError(f"--config-dir {folder} is not a folder.")
+    _folders[1:] = [folder.absolute()] if folder else []
+
+
+def config_folders() -> tuple[Path, ...]:
+    return tuple(_folders)
+
+
 def options(group: str) -> dict[str, Path]:
-    """A group's files, by their name in lower case."""
-    folder = CONF / group
-    return {
-        path.relative_to(folder).with_suffix("").as_posix().lower(): path for path in sorted(folder.rglob("*.yaml"))
-    }
+    """A group's files, by their name in lower case. Shipped names are, so another spelling is a user's."""
+    found = {}
+    for folder in (root / group for root in _folders):
+        paths = sorted([*folder.rglob("*.yaml"), *folder.rglob("*.yml")])
+        names = {path: path.relative_to(folder).with_suffix("").as_posix() for path in paths}
+        for path in sorted(paths, key=lambda path: names[path] != names[path].lower()):
+            found[names[path].lower()] = path
+    return dict(sorted(found.items()))
 
 
 def read_option(group: str, name: str, key: str, also_allowed: Iterable[str] = ()) -> dict[str, Any]:
@@ -31,7 +52,9 @@ def read_option(group: str, name: str, key: str, also_allowed: Iterable[str] = (
         if name.lower() not in available:
             raise unknown_choice(key, name, [*also_allowed, *available])
         path = available[name.lower()]
-        if path in seen:
+        if path in seen:  # a user's file may build on the shipped one that it hides
+            path = CONF / group / f"{name.lower()}.yaml"
+        if path in seen or not path.exists():
             raise InputError(f"{seen[-1]}: like={name} goes round in a circle.")
         seen.append(path)
         content = read_yaml(path) | content
@@ -40,13 +63,23 @@ def read_option(group: str, name: str, key: str, also_allowed: Iterable[str] = (
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """Every value stays the text that was typed, until its key says what it is: YAML would make 1800 of 0:30:00."""
+    text = decoded(path, LARGEST_CONFIG)
+    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(2), text)
     try:
-        content = yaml.load(path.read_bytes(), _UniqueKeyLoader)
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+        content = parse_yaml(text)
+    except (yaml.YAMLError, RecursionError) as error:
+        problem = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise InputError(f"{path} is not valid YAML: {problem}") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold `key: value` lines.")
     return content
+
+
+def parse_yaml(text: str) -> Any:
+    if sum(map(text.count, ",\n")) > _MOST_VALUES or re.search(r"[\[{]{100}|(- ){100}", text):
+        raise yaml.YAMLError(f"it is beyond the limits of {_MOST_VALUES:,} values and 100 levels")
+    return _Reader().value(yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
 
 
 def unknown_choice(key: str, value: str, allowed: Iterable[str]) -> InputError:
@@ -74,8 +107,13 @@ def validated(kind: type[Valid], content: dict[str, Any], where: str = "") -> Va
                 problems.append(f"{key} is required.")
             else:
                 allowed = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-                problems.append(f"{key}={problem['input']!r} is not allowed: {allowed}.")
+                problems.append(f"{key}={_shown(path, problem['input'])} is not allowed: {allowed}.")
         raise InputError("\n".join(dict.fromkeys(problems))) from None
+
+
+def _shown(path: list[str], value: object) -> str:
+    text = value if isinstance(value, str) and re.fullmatch(r"[\w.+-]+", value) else repr(value)
+    return "..." if any(map(is_secret, path)) or find_secret(text, ()) else text[:200]
 
 
 def _key_suggestion(path: list[str], kind: type) -> str:
@@ -91,9 +129,27 @@ def _keys(kind: object) -> Iterable[str]:
         yield from (f"{name}.{inner}" for inner in _keys(field.annotation))
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        if repeated := [key for key in keys if keys.count(key) > 1]:
-            raise yaml.YAMLError(f"the key {repeated[0]} is given twice")
-        return super().construct_mapping(node, deep)
+class _Reader:
+    def __init__(self) -> None:
+        self._values = 0
+
+    def value(self, node: yaml.Node | None) -> Any:
+        self._values += 1
+        if self._values > _MOST_VALUES:
+            raise yaml.YAMLError(f"it has more than {_MOST_VALUES:,} values")
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node)
+        return None if node is None or node.tag == _NULL else node.value
+
+    def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
+        content: dict[str, Any] = {}
+        for key, value in node.value:
+            if (name := str(self.value(key))) in content:
+                raise yaml.YAMLError(
+                    f"the key {name} is given twice, the second time on line {key.start_mark.line + 1}"
+                )
+            content[name] = self.value(value)
+        merged = content.pop("<<") if isinstance(content.get("<<"), dict) else {}
+        return merged | content

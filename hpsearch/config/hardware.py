@@ -1,5 +1,6 @@
 """Which hardware a search is for."""
 
+import re
 from collections.abc import Collection
 from dataclasses import asdict, replace
 from typing import Any
@@ -7,19 +8,27 @@ from typing import Any
 from hpsearch.config.catalog import find_device, load_device
 from hpsearch.config.files import validated
 from hpsearch.config.settings import MOST_GPUS, Settings
+from hpsearch.core.cluster import Cluster
 from hpsearch.core.errors import InputError
 from hpsearch.core.hardware import Device, Hardware, Machine
 from hpsearch.core.units import GIB, counted
+from hpsearch.launchers.slurm.survey import gpu_descriptions
 
 _ASSUMED_CARD = "a100"
 _MOST_CPU_RANKS = 4
 _HOST_SHARE = 0.5  # of the host's memory that CPU ranks may fill with tensors
 
 
-def resolve_hardware(settings: Settings, machine: Machine, typed: Collection[str], notes: list[str]) -> Hardware:
-    """`typed` has the train_settings keys that came from the command line."""
+def resolve_hardware(
+    settings: Settings, machine: Machine, cluster: Cluster, typed: Collection[str], notes: list[str]
+) -> tuple[Hardware, bool]:
+    """With whether it is this very machine. `typed` has the keys that came from the command line."""
     train, card = settings.search_config.train_settings, settings.hardware.card
     nodes, gpus, memory_gb = max(train.num_nodes), train.gpus_per_node, train.gpu_memory_gb
+    elsewhere = cluster.type == "slurm" and machine.has_slurm and not (cluster.in_allocation and machine.gpu_names)
+    is_open = card == "auto" or (card == "local" and "hardware" not in typed)
+    found = _card_on_slurm(settings, cluster, notes) if elsewhere and is_open else None
+    card = "auto" if found else card
     if card == "local":  # a preset describes a cluster, so only the command line can change what this machine is
         nodes = nodes if "num_nodes" in typed else 1
         gpus = gpus if "gpus_per_node" in typed else len(machine.gpu_names) or min(machine.cores, _MOST_CPU_RANKS)
@@ -27,7 +36,9 @@ def resolve_hardware(settings: Settings, machine: Machine, typed: Collection[str
     if nodes * gpus > MOST_GPUS:
         raise InputError(f"num_nodes={nodes} x gpus_per_node={gpus} is not allowed: the limit is {MOST_GPUS:,} GPUs.")
 
-    if card in ("auto", "local") and machine.gpu_names:
+    if found:
+        device = _with_memory(found, memory_gb)
+    elif machine.gpu_names and (card == "local" or (card == "auto" and not elsewhere)):
         device = _own_gpu(machine, notes)
     elif card == "local":
         device = _own_cpu(machine, gpus, notes)
@@ -39,7 +50,26 @@ def resolve_hardware(settings: Settings, machine: Machine, typed: Collection[str
     changes: dict[str, Any] = ({"memory_gb": memory_gb} if memory_gb else {}) | (settings.hardware.model_extra or {})
     if isinstance(peaks := changes.get("peak_tflops"), dict):
         changes["peak_tflops"] = device.peak_tflops | peaks
-    return Hardware(validated(Device, asdict(device) | changes, "hardware."), nodes, gpus)
+    return Hardware(validated(Device, asdict(device) | changes, "hardware."), nodes, gpus), card == "local"
+
+
+def _card_on_slurm(settings: Settings, cluster: Cluster, notes: list[str]) -> Device | None:
+    descriptions = gpu_descriptions(settings.cluster.partition, settings.cluster.constraint, cluster.in_allocation)
+    # Sites write a100_80gb or nvidia_h100-pcie where drivers write spaces.
+    cards = [find_device(re.sub("[_-]", " ", description)) for description in descriptions]
+    names = sorted({card.name for card in cards if card})
+    if len(names) > 1:
+        raise InputError(
+            f"Trials could land on {' or '.join(names)}, whose timings cannot be compared. "
+            "Choose one kind with cluster.partition or cluster.constraint, or name it with hardware."
+        )
+    card = next(filter(None, cards), None)
+    if card:
+        notes.append(f"Slurm's GPUs are taken to be {card.name}. If they are not, set hardware or gpu_memory_gb.")
+    elif descriptions:
+        card = load_device(_ASSUMED_CARD)
+        notes.append(f"Slurm does not name its GPUs, so {card.name} is assumed. For another card: hardware=h100.")
+    return card
 
 
 def _with_memory(device: Device, memory_gb: float | None) -> Device:

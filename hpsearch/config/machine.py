@@ -2,6 +2,7 @@
 
 import os
 import platform
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +20,12 @@ def detect_machine() -> Machine:
         cpu_name=_cpu_name(),
         cores=_cores(),
         host_memory_bytes=min(psutil.virtual_memory().total, *_cgroup_limit("memory.max")[:1], 2**63),
+        has_slurm=has_slurm(),
     )
+
+
+def has_slurm() -> bool:
+    return shutil.which("sbatch") is not None
 
 
 def _visible_gpus() -> list[tuple[str, int]]:

@@ -1,14 +1,18 @@
 """From Settings and the machine to a Request."""
 
+import math
 import os
-from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from hpsearch.config.catalog import load_trainer
+from hpsearch.config.cluster import check_cluster, resolve_cluster
+from hpsearch.config.compose import Given
 from hpsearch.config.hardware import resolve_hardware
+from hpsearch.config.legacy import with_custom_config
 from hpsearch.config.model import resolve_model, size_name_of, usual_batch
 from hpsearch.config.settings import Settings, TrainSettings
+from hpsearch.config.trainers import profile_of, resolve_trainers, within_reach_of
 from hpsearch.core.errors import InputError
 from hpsearch.core.hardware import Device, Machine
 from hpsearch.core.job import Job
@@ -17,24 +21,23 @@ from hpsearch.core.trainer import Trainer
 from hpsearch.core.units import Precision
 
 _TRAIN = "search_config.train_settings."
+_MOST_CANDIDATES = 10**6
 _PREFERRED_PRECISIONS: tuple[Precision, ...] = ("bf16", "fp16", "fp32")
 
 
-def build_request(settings: Settings, typed_keys: Collection[str], machine: Machine) -> Request:
-    train, notes = settings.search_config.train_settings, list[str]()
-    family, _, preset = settings.search_config_value.partition("/")
-    size_name = size_name_of(preset, train)
-    hardware = resolve_hardware(settings, machine, {key.removeprefix(_TRAIN) for key in typed_keys}, notes)
+def build_request(settings: Settings, given: Given, machine: Machine) -> Request:
+    train, notes = with_custom_config(settings.search_config.train_settings), list(given.notes)
+    family, _, preset = settings.search_config_value.lower().partition("/")
+    size_name, typed = size_name_of(preset, train), {key.removeprefix(_TRAIN) for key in given.values}
+    cluster = resolve_cluster(settings, machine, notes)
+    hardware, is_this_machine = resolve_hardware(settings, machine, cluster, typed, notes)
     model = resolve_model(family, train, hardware.world_size, notes)
-    trainer = load_trainer(settings.engine.profile)
-    if settings.action in ("search", "report", "profile") and settings.engine.profile != settings.engine.name:
-        raise InputError(f"engine.profile={settings.engine.profile} is allowed only with action=plan or explain.")
+    external, production = resolve_trainers(settings, cluster)
+    trainer = load_trainer(profile_of(settings))
     if len(train.num_nodes) > 1 and settings.action != "plan":
         raise InputError(f"{_TRAIN}num_nodes={list(train.num_nodes)} is not allowed: only action=plan takes a list.")
     if settings.layout and settings.action not in ("explain", "profile"):
         raise InputError("layout is allowed only with action=explain or profile. To narrow a search, list its sizes.")
-    if train.override_search_num_nodes is not None:
-        notes.append("override_search_num_nodes has no effect: trials use num_nodes.")
     results = Path(os.path.expanduser(train.logs or settings.base_results_dir))  # noqa: PTH111 (it leaves an unknown ~user)
     job = Job(
         model=model,
@@ -43,15 +46,23 @@ def build_request(settings: Settings, typed_keys: Collection[str], machine: Mach
         precision=choose_precision(train.precision, hardware.device, trainer, f"{_TRAIN}precision"),
     )
     job = replace(job, flash_attention=job.has_flash_kernel or trainer.attention_on_any_card)
+    folder = results if train.logs else results / family / size_name
+    check_cluster(cluster, hardware, folder)
+    recipes = [recipe for recipe in dict.fromkeys([external.recipe if external else None, production]) if recipe]
+    space = within_reach_of(recipes, job, _space(train), notes)
     return Request(
         size_name=size_name.replace("/", "_"),
-        folder=results if train.logs else results / family / size_name,
+        folder=folder,
         job=job,
         training_tokens=train.num_tokens_in_b * 1e9,
         trainer=trainer,
-        space=_space(train),
+        external=external,
+        production=production,
+        production_time_limit=settings.production.time_limit,
+        space=space,
+        cluster=cluster,
         machine=machine,
-        calibration_folder=results / ".calibration" if settings.hardware.card == "local" else None,
+        calibration_folder=results / ".calibration" if is_this_machine else None,
         fixed_hardware_keys=frozenset(settings.hardware.model_extra or ()),
         mode=settings.trials.mode,
         strategy=settings.strategy,
@@ -66,6 +77,7 @@ def build_request(settings: Settings, typed_keys: Collection[str], machine: Mach
         search_limits=SearchLimits(
             top_n=train.output_top_n, max_trials=train.limit_search_runs, max_gpu_hours=train.max_gpu_hours
         ),
+        arguments=given.repeatable,
         notes=tuple(notes),
     )
 
@@ -84,6 +96,9 @@ def _space(train: TrainSettings) -> Space:
     fewest, most = train.min_model_parallel_size, train.max_model_parallel_size
     if fewest and most and fewest > most:
         raise InputError(f"{_TRAIN}min_model_parallel_size={fewest} is not allowed: the maximum is {most}.")
+    lists = [value for key, value in train if key.endswith(("_sizes", "_stages", "_ckpt_layers")) and value]
+    if (count := math.prod(map(len, lists))) > _MOST_CANDIDATES:
+        raise InputError(f"The lists of sizes make {count:,} candidates, and the limit is {_MOST_CANDIDATES:,}.")
     return Space(
         tp=train.tensor_parallel_sizes,
         pp=train.pipeline_parallel_sizes,

@@ -1,97 +1,41 @@
 """Every key that a user can set, with its type and limits. The defaults are in conf/config.yaml."""
 
-import re
-from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import ConfigDict, Field
 
+from hpsearch.config.fields import MOST_GPUS as MOST_GPUS
+from hpsearch.config.fields import MOST_LAYERS as MOST_LAYERS
+from hpsearch.config.fields import (
+    Amount,
+    AnyCase,
+    Billions,
+    Duration,
+    Knobs,
+    Layers,
+    Length,
+    Location,
+    Many,
+    NodeCounts,
+    OrAuto,
+    Pattern,
+    Section,
+    Size,
+    SlurmWord,
+    Text,
+    Texts,
+    Whole,
+    Words,
+)
 from hpsearch.core.request import Mode, StrategyName
 from hpsearch.core.timing import FEWEST_TIMED_STEPS
 from hpsearch.core.units import Precision
 
-MOST_GPUS = 2**20  # this and the other upper limits lie far above real use, and catch slips of the keyboard
-MOST_LAYERS = 10_000
-_KNOBS = {knob: knob for knob in ("tp", "pp", "dp", "vp", "cp", "ep", "mbs")}
-_KNOBS |= {"ckpt": "act_ckpt_layers", "zero": "zero_stage"}
-_MAY_BE_ZERO = ("act_ckpt_layers", "zero_stage")
-
-
-def _lower(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
-
-
-def _no_flag(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError("it must be a number")
-    return value
-
-
-def _auto_is_none(value: object) -> object:
-    return None if _lower(value) == "auto" else value
-
-
-def _as_list(value: object) -> object:
-    if _auto_is_none(value) is None:
-        return None
-    if isinstance(value, str):
-        value = value.strip("[]").split(",")
-    items = value if isinstance(value, list | tuple) else [value]
-    if not items or any(isinstance(item, str) and not item.strip().lstrip("-").isdigit() for item in items):
-        raise ValueError("it must be auto, a whole number or a list of them")
-    return items
-
-
-def _without_repeats(values: tuple[int, ...] | None) -> tuple[int, ...] | None:
-    return values and tuple(dict.fromkeys(values))
-
-
-def _not_auto(value: object) -> object:
-    try:
-        if items := _as_list(value):
-            return items
-    except ValueError:
-        pass
-    raise ValueError("it must be a whole number, or for action=plan a list of them")
-
-
-def _knobs(name: object) -> dict[str, int]:
-    """Reads a layout as Config Name spells it, whole or in part."""
-    words = re.split(r"[_, ]+", re.sub(r"^.*\dnodes_", "", str(name).lower())) if name is not None else []
-    matches = [re.fullmatch(rf"({'|'.join(_KNOBS)})=?(\d{{1,7}})", word) for word in words]
-    knobs = {_KNOBS[match[1]]: int(match[2]) for match in matches if match}
-    if len(knobs) < len(words) or any(size == 0 for knob, size in knobs.items() if knob not in _MAY_BE_ZERO):
-        raise ValueError(f"it must look like tp2_pp4_mbs1, with any of {', '.join(_KNOBS)} once each")
-    return knobs
-
-
-def _unsupported(value: object) -> object:
-    if value is not None:
-        raise ValueError("it must be null: give the shape with num_layers, hidden_size and the like")
-    return value
-
-
-T = TypeVar("T")
-AnyCase = Annotated[T, BeforeValidator(_lower)]
-OrAuto = Annotated[T | None, BeforeValidator(_auto_is_none)]
-Many = Annotated[tuple[T, ...] | None, BeforeValidator(_as_list), AfterValidator(_without_repeats)]
-Whole = Annotated[int, BeforeValidator(_no_flag)]
-Size = Annotated[Whole, Field(ge=1, le=MOST_GPUS)]
-Length = Annotated[Whole, Field(ge=1, le=2**24)]
-Layers = Annotated[Whole, Field(ge=1, le=MOST_LAYERS)]
-Amount = Annotated[float, BeforeValidator(_no_flag), Field(gt=0, le=1e6)]
-Location = Annotated[Path, BeforeValidator(lambda value: str(value) if type(value) in (int, float) else value)]
-Unsupported = Annotated[Any, AfterValidator(_unsupported)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=(), coerce_numbers_to_str=True
-    )
+Count = Annotated[Whole, Field(ge=0, le=MOST_GPUS)]
 
 
 class TrainSettings(Section):
-    model_size_in_b: OrAuto[Annotated[Amount, Field(le=100_000)]]
+    model_size_in_b: OrAuto[Annotated[Billions, Field(le=100_000)]]
     num_layers: OrAuto[Layers]
     hidden_size: OrAuto[Size]
     ffn_hidden_size: OrAuto[Length]
@@ -106,15 +50,15 @@ class TrainSettings(Section):
     decoder_seq_length: OrAuto[Length]
     hf_config: str | None
     trust_remote_code: bool
-    custom_config: Unsupported
+    custom_config: Location | None
 
     global_batch_size: OrAuto[Length]
     precision: OrAuto[AnyCase[Precision]]
-    num_tokens_in_b: Amount
+    num_tokens_in_b: Billions
     max_training_days: Amount
     tflops_per_gpu: Amount
 
-    num_nodes: Annotated[tuple[Size, ...], BeforeValidator(_not_auto), AfterValidator(_without_repeats)]
+    num_nodes: NodeCounts
     gpus_per_node: Size
     gpu_memory_gb: OrAuto[Amount]
     override_search_num_nodes: Any
@@ -139,9 +83,38 @@ class TrainSettings(Section):
     logs: Location | None
 
 
+class InferenceRun(Section):
+    model_type: Text | None
+    model_train_name: Text | None
+    gpus_per_node: OrAuto[Size]
+    data_type: OrAuto[AnyCase[Literal["fp32", "fp16", "bf16"]]]
+    time_limit: Duration | None
+    results_dir: Location | None
+    tensor_parallel_sizes: Many[Size]
+    pipeline_parallel_sizes: Many[Size]
+    top_n: Size
+    max_latency_ms: OrAuto[Annotated[float, Field(gt=0, le=1e9)]]
+
+
+class InferenceBenchmark(Section):
+    input_len: Length
+    output_len: Length
+    batch_sizes: Many[Size]
+    beam_width: Annotated[Size, Field(le=1024)]
+    topk: Annotated[Whole, Field(ge=0, le=2**24)]
+    topp: Annotated[float, Field(ge=0, le=1)]
+    triton_wait_time_s: Any
+
+
+class InferenceSettings(Section):
+    run: InferenceRun
+    benchmark: InferenceBenchmark
+
+
 class SearchConfig(Section):
     default_hardware: str
     train_settings: TrainSettings
+    inference_settings: InferenceSettings
 
 
 class HardwareSettings(Section):
@@ -152,18 +125,56 @@ class HardwareSettings(Section):
 
 
 class ClusterSettings(Section):
-    type: Literal["local"]
+    type: AnyCase[Literal["local", "slurm"]]
+    partition: SlurmWord | None
+    account: SlurmWord | None
+    qos: SlurmWord | None
+    reservation: SlurmWord | None
+    constraint: SlurmWord | None
+    exclusive: bool | None
+    mem: SlurmWord | None
+    time_limit: OrAuto[Duration]
+    gpus_per_node: Count | AnyCase[Literal["auto"]] | None
+    gpus_per_task: Count | None
+    job_name_prefix: SlurmWord | None
+    sbatch_args: Texts
+    srun_args: Texts
+    setup: Texts
+    environment: dict[Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")], Text] | None
+    python: OrAuto[Text]
+    max_jobs: Annotated[Size, Field(le=256)]
+    retries: Annotated[Count, Field(le=100)]
+    poll_seconds: Annotated[float, Field(ge=0.1, le=60)]
 
 
 class EngineSettings(Section):
-    name: Literal["torch"]
-    profile: AnyCase[str]
+    name: Literal["torch", "command", "megatron", "nemo", "torchtitan"]
+    profile: OrAuto[AnyCase[str]]
     compile: bool
+    path: Location | None
+    command: Words
+    knobs: Texts
+    step_time_pattern: Annotated[Pattern, Field(min_length=1)]
+    peak_memory_pattern: Pattern | None
+    layout_pattern: Pattern | None
+
+
+class ProductionSettings(Section):
+    trainer: OrAuto[AnyCase[Literal["megatron", "nemo", "bridge", "deepspeed", "accelerate", "torchtitan"]]]
+    command: Words
+    config: Location | None
+    time_limit: Duration | None
+
+
+class WandbSettings(Section):
+    enable: bool
+    api_key_file: Location | None
+    project: Text | None
 
 
 class TrialsSection(Section):
     mode: AnyCase[Mode]
-    stall_seconds: Amount
+    stall_seconds: OrAuto[Amount]
     tolerance: Annotated[float, Field(ge=0, lt=1)]
     retry_failed: bool
 
@@ -172,7 +183,7 @@ class Settings(Section):
     action: AnyCase[Literal["search", "plan", "explain", "predict", "profile", "report"]]
     strategy: AnyCase[StrategyName]
     base_results_dir: Location
-    layout: Annotated[dict[str, int], BeforeValidator(_knobs)]
+    layout: Knobs
     layouts: Location | None
     output: Location | None
     search_config_value: str
@@ -181,3 +192,9 @@ class Settings(Section):
     cluster: ClusterSettings
     engine: EngineSettings
     trials: TrialsSection
+    production: ProductionSettings
+    training_container: Text | None
+    container_mounts: Texts
+    run_training_hp_search: bool
+    run_inference_hp_search: OrAuto[bool]
+    wandb: WandbSettings

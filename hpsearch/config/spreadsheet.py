@@ -74,7 +74,7 @@ class Sheet:
 
 def read_sheet(path: Path, required: Collection[str]) -> Sheet:
     """Its header is the first row that names one of the required columns. Blank rows are dropped."""
-    text = _decoded(path)
+    text = decoded(path, _LARGEST_FILE)
     for delimiter in _DELIMITERS:
         try:
             lines = _records(text, delimiter)
@@ -105,10 +105,11 @@ def _records(text: str, delimiter: str) -> list[list[str]]:
         return [cells for line in io.StringIO(text) for cells in read([line.rstrip("\r\n")])]
 
 
-def _decoded(path: Path) -> str:
+def decoded(path: Path, largest: int) -> str:
+    """The text of a user's file, in whichever encoding their editor chose."""
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise InputError(f"{path} is larger than the limit of {_LARGEST_FILE >> 20} MiB.")
+        if path.stat().st_size > largest:
+            raise InputError(f"{path} is larger than the limit of {largest >> 20} MiB.")
         content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None

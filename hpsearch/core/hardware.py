@@ -89,3 +89,4 @@ class Machine:
     cpu_name: str
     cores: int
     host_memory_bytes: int
+    has_slurm: bool = False

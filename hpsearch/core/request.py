@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from hpsearch.core.cluster import Cluster
 from hpsearch.core.hardware import Machine
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
+from hpsearch.core.recipe import ExternalTrainer, Recipe
 from hpsearch.core.trainer import Trainer
 
 Choices = tuple[int, ...] | None  # None is `auto`: every value that is valid
@@ -43,7 +45,7 @@ class Space:
 class TrialSettings:
     max_steps: int = 50
     max_minutes: float | None = None  # None follows the predicted step time
-    stall_seconds: float = 300
+    stall_seconds: float | None = None  # likewise
     tolerance: float = 0.02
     compile: bool = False
 
@@ -62,7 +64,11 @@ class Request:
     job: Job
     training_tokens: float
     trainer: Trainer
+    external: ExternalTrainer | None  # what trials run on, if not the built-in engine
+    production: Recipe | None
+    production_time_limit: str | None
     space: Space
+    cluster: Cluster
     machine: Machine
     calibration_folder: Path | None  # where this machine's rates are kept, if it is the hardware
     fixed_hardware_keys: frozenset[str]  # set by the user, so no measurement replaces them
@@ -71,6 +77,7 @@ class Request:
     retry_failed: bool
     trial_settings: TrialSettings
     search_limits: SearchLimits
+    arguments: tuple[str, ...]  # that ask for all this again
     notes: tuple[str, ...]  # what was assumed on the user's behalf
 
     def config_name(self, layout_name: str) -> str:

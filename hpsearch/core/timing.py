@@ -78,12 +78,12 @@ def time_steps(run_step: Callable[[], Step], budget: Budget, done: Sequence[Step
     It decides from the steps alone, never from a clock, so ranks that agree on the steps stop together.
     """
     steps = list(done)
-    while not _finished(steps, budget):
+    while not is_enough(steps, budget):
         steps.append(run_step())
     return steps
 
 
-def _finished(steps: Sequence[Step], budget: Budget) -> bool:
+def is_enough(steps: Sequence[Step], budget: Budget) -> bool:
     if len(steps) >= budget.max_steps:
         return True
     times = settled(steps)

@@ -1,32 +1,58 @@
 """What a launcher is asked to run, and what it can tell of the end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, Protocol
 
+PACKAGE_ROOT = Path(__file__).parents[2]  # ranks must run this very copy of hpsearch, installed or not
+STOP_FILE = "stop"  # tells whatever supervises a launch that its watcher has seen enough
+
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    """Calls `main([folder])` of a Python module in each rank, with RANK, LOCAL_RANK and WORLD_SIZE set."""
+    """Runs either of two kinds of program. Each process's output goes to its own log in the folder.
 
-    module: str
+    A Python `module` has its `main([folder])` called in every rank, with RANK, LOCAL_RANK and WORLD_SIZE set.
+    A bash `script` runs once on each node, with NODE_RANK, MASTER_ADDR and MASTER_PORT set, and starts the ranks.
+    """
+
+    module: str = ""
+    script: Path | None = None
     folder: Path
     ranks: int
+    nodes: int = 1
+    on_gpus: bool = False
     max_seconds: float
     stall_seconds: float  # the longest that the heartbeat file may go untouched
+    startup_seconds: float = 0  # more time for both, until it is first touched
     # Imports the module once and forks the ranks from it. That fails if the import starts CUDA.
-    share_imports: bool
+    share_imports: bool = False
     environment: dict[str, str] = field(default_factory=dict)
+    needs: tuple[Path, ...] = ()  # folders that a container must be able to see
+
+    @property
+    def processes(self) -> int:
+        return self.nodes if self.script else self.ranks
 
 
 @dataclass(frozen=True)
 class Ending:
-    reason: Literal["finished", "failed", "host_oom", "timeout", "stalled"]
-    rank: int = 0  # the first to fail
+    """It is `stopped` when its watcher has seen enough, and `lost` to something that is not the program's fault."""
+
+    reason: Literal["finished", "stopped", "failed", "host_oom", "timeout", "stalled", "lost"]
+    rank: int = 0  # the first process to fail
     exit_code: int = 0  # negative for a signal
     seconds: float = 0.0
+    detail: str = ""
+
+
+Watcher = Callable[[], bool]  # is called every so often while the program runs, and returns whether to stop it
 
 
 class Launcher(Protocol):
-    def run(self, launch: Launch) -> Ending:
+    def run(self, launch: Launch, watcher: Watcher | None = None) -> Ending:
         """Returns when no process of the launch is left. Several threads may call it at once."""
+
+    def can_rejoin(self, folder: Path) -> bool:
+        """Whether a killed controller left a launch in this folder, which `run` would wait for and not repeat."""

@@ -1,27 +1,21 @@
 """Runs ranks on this machine, through supervisor processes that end them even if the controller is killed."""
 
 import os
+import select
 import subprocess
 import sys
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from pydantic import TypeAdapter
 
-from hpsearch.launchers.launch import Ending, Launch
+from hpsearch.launchers.launch import PACKAGE_ROOT, STOP_FILE, Ending, Launch, Watcher
+from hpsearch.launchers.rank import ENVIRONMENT
 
-_ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",  # a thread pool would not survive the fork, and ranks would fight over cores
-    "OPENBLAS_NUM_THREADS": "1",
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking whether there is a GPU must not start CUDA before the fork
-    # As on a GPU, freed tensors stay with the allocator. Page faults would add a tenth to a CPU step, unevenly.
-    "MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "MALLOC_TRIM_THRESHOLD_": str(2**30),
-    "HF_HUB_OFFLINE": "1",
-    "PYTHONSAFEPATH": "1",  # a user's own torch.py or hpsearch/ in the working directory is not ours
-}
+_WATCH_SECONDS = 0.1
 _LAUNCH, _ENDING = TypeAdapter(Launch), TypeAdapter(Ending)
 
 
@@ -46,13 +40,23 @@ class LocalLauncher:
         for supervisor in self._supervisors:
             supervisor.wait()
 
-    def run(self, launch: Launch) -> Ending:
+    def can_rejoin(self, folder: Path) -> bool:
+        return False
+
+    def run(self, launch: Launch, watcher: Watcher | None = None) -> Ending:
         launch.folder.mkdir(parents=True, exist_ok=True)
+        (launch.folder / STOP_FILE).unlink(missing_ok=True)
+        if launch.script:
+            launch = replace(launch, environment=os.environ | launch.environment)
         supervisor = self._take_supervisor(launch.share_imports)
         assert supervisor.stdin and supervisor.stdout
         with suppress(BrokenPipeError):
             supervisor.stdin.write(_LAUNCH.dump_json(launch) + b"\n")
             supervisor.stdin.flush()
+        while watcher and not select.select([supervisor.stdout], [], [], _WATCH_SECONDS)[0]:
+            if watcher():
+                (launch.folder / STOP_FILE).touch()
+                break
         reply = supervisor.stdout.readline()
         if not reply:
             return Ending("failed", exit_code=supervisor.wait())
@@ -66,13 +70,12 @@ class LocalLauncher:
                 raise RuntimeError("the launcher is closed")
             if self._idle[imports]:
                 return self._idle[imports].pop()
-            # The ranks must run this very copy of hpsearch, installed or not.
-            paths = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+            paths = [str(PACKAGE_ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
             supervisor = subprocess.Popen(
                 [sys.executable, "-m", "hpsearch.launchers.supervisor"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(paths)},
+                env={**os.environ, **ENVIRONMENT, "PYTHONPATH": os.pathsep.join(paths)},
                 start_new_session=True,  # Ctrl-C is the controller's to handle
             )
             self._supervisors.append(supervisor)

@@ -15,19 +15,24 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+import psutil
 from pydantic import TypeAdapter
 
 from hpsearch.core.protocol import HEARTBEAT_FILE, RENDEZVOUS_VARIABLE, log_file
-from hpsearch.launchers.launch import Ending, Launch
+from hpsearch.launchers.launch import STOP_FILE, Ending, Launch
+from hpsearch.launchers.rank import run_rank
+from hpsearch.launchers.watchdog import Watchdog
 
 _POLL_SECONDS = 0.02
 _LAST_WORDS_SECONDS = 1.0  # after one rank fails, the others get this long to report why they did
+_GRACE_SECONDS = 5  # for a script to end what it started on other nodes
 _STORE_FILE = "rendezvous"
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def main() -> None:
     replies = os.fdopen(os.dup(1), "wb", buffering=0)
+    _set_process_option(_PR_SET_CHILD_SUBREAPER, 1)  # torchrun's ranks leave its process group, and can outlive it
     for line in sys.stdin.buffer:
         launch = TypeAdapter(Launch).validate_json(line)
         ending = _run(launch)
@@ -37,8 +42,8 @@ def main() -> None:
 
 def _run(launch: Launch) -> Ending:
     start = time.monotonic()
-    scratch = [launch.folder / _STORE_FILE, launch.folder / HEARTBEAT_FILE]
-    _remove(scratch)
+    scratch = [launch.folder / name for name in (_STORE_FILE, HEARTBEAT_FILE, STOP_FILE)]
+    _remove(scratch[:2])
     _write_output_to(log_file(launch.folder, 0))
     if launch.share_imports:
         with suppress(Exception):  # the ranks will fail the same way, and log it
@@ -46,79 +51,101 @@ def _run(launch: Launch) -> Ending:
         gc.freeze()  # or each rank's collector would walk, and so copy, all that was imported, in mid-step
     ranks: dict[int, int] = {}
     try:
-        for rank in range(launch.ranks):
+        for rank in range(launch.processes):
             ranks[_fork(launch, rank)] = rank
         return replace(_watch(launch, ranks), seconds=time.monotonic() - start)
     finally:
-        for pid in ranks:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(pid, signal.SIGKILL)  # the rank and all that it started
-            with suppress(ChildProcessError):
-                os.waitpid(pid, 0)
+        _end(list(ranks), politely=launch.script is not None)
         _remove(scratch)
 
 
 def _watch(launch: Launch, ranks: dict[int, int]) -> Ending:
-    running, kills_before = dict(ranks), _host_oom_kills()
-    start = last_progress = time.monotonic()
-    last_beat, failure, give_up_at = 0, None, float("inf")
+    running, kills_before, watchdog = dict(ranks), _host_oom_kills(), Watchdog(launch)
+    failure, give_up_at = None, float("inf")
     while running and time.monotonic() < give_up_at:
         if select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
             raise SystemExit  # the controller is gone, or wants us to be
-        now = time.monotonic()
         for pid in list(running):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 rank, code = running.pop(pid), os.waitstatus_to_exitcode(status)
-                if code == -signal.SIGKILL and _host_oom_kills() > kills_before:
+                # A script only passes on that one of its ranks was killed, with a code of its own choosing.
+                if (code == -signal.SIGKILL or (code and launch.script)) and _host_oom_kills() > kills_before:
                     return Ending("host_oom", rank, code)
                 # A rank that was killed is the cause; those that exit with an error may only have lost it.
                 if code != 0 and (failure is None or code < 0 < failure.exit_code):
-                    failure, give_up_at = Ending("failed", rank, code), min(give_up_at, now + _LAST_WORDS_SECONDS)
-        with suppress(FileNotFoundError):
-            if (beat := (launch.folder / HEARTBEAT_FILE).stat().st_mtime_ns) != last_beat:
-                last_beat, last_progress = beat, now
+                    failure = Ending("failed", rank, code)
+                    give_up_at = min(give_up_at, time.monotonic() + _LAST_WORDS_SECONDS)
         if running and not failure:
-            if now - start > launch.max_seconds:
-                return Ending("timeout")
-            if now - last_progress > launch.stall_seconds:
-                return Ending("stalled")
+            if (launch.folder / STOP_FILE).exists():
+                return Ending("stopped")
+            if verdict := watchdog.verdict():
+                return verdict
     return failure or Ending("finished")
+
+
+def _end(groups: list[int], politely: bool) -> None:
+    """Ends the ranks and all that they started."""
+    me = psutil.Process()
+    if politely:
+        _signal(groups, signal.SIGTERM)
+        psutil.wait_procs([child for child in me.children() if child.pid in groups], _GRACE_SECONDS)
+    _signal(groups, signal.SIGKILL)
+    while family := me.children(recursive=True):
+        for process in family:
+            with suppress(psutil.Error):
+                process.kill()
+        with suppress(ChildProcessError):
+            os.wait()
+
+
+def _signal(groups: list[int], number: int) -> None:
+    for group in groups:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(group, number)
 
 
 def _fork(launch: Launch, rank: int) -> int:
     pid = os.fork()
     if pid == 0:
-        _become_rank(launch, rank)
+        try:
+            os.setpgid(0, 0)
+            _set_process_option(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            _write_output_to(log_file(launch.folder, rank))
+            _become_script(launch) if launch.script else _become_rank(launch, rank)
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(1)
     with suppress(OSError):
         os.setpgid(pid, pid)  # on both sides of the fork, so that neither has to win a race
     return pid
 
 
+def _become_script(launch: Launch) -> NoReturn:
+    """It gets the launch's environment alone: this process's own is made for our ranks."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        meeting = {"NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a script would inherit that
+    os.execvpe("bash", ["bash", str(launch.script)], launch.environment | meeting)
+
+
 def _become_rank(launch: Launch, rank: int) -> NoReturn:
-    code = 1
-    try:
-        os.setpgid(0, 0)
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        _write_output_to(log_file(launch.folder, rank))
-        # Ranks meet through a file and talk over loopback, so no port can clash or be reached from outside.
-        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-        os.environ.update(launch.environment, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-        os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(launch.ranks))
-        os.chdir(launch.folder)
-        # Through the working directory where there is /proc: torch would misread a "?" or "#" in the folder's name.
-        here = Path("/proc/self/cwd") if sys.platform == "linux" else launch.folder
-        os.environ[RENDEZVOUS_VARIABLE] = f"file://{here / _STORE_FILE}"
-        code = importlib.import_module(launch.module).main([str(launch.folder)])
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        with suppress(OSError):
-            sys.stdout.flush()
-            sys.stderr.flush()
-        os._exit(code)  # no clean-up: closing a process group can wait for ever on a dead peer
+    # Ranks meet through a file and talk over loopback, so no port can clash or be reached from outside.
+    loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+    os.environ.update(launch.environment, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(launch.ranks))
+    os.chdir(launch.folder)
+    # Through the working directory where there is /proc: torch would misread a "?" or "#" in the folder's name.
+    here = Path("/proc/self/cwd") if sys.platform == "linux" else launch.folder
+    os.environ[RENDEZVOUS_VARIABLE] = f"file://{here / _STORE_FILE}"
+    run_rank(launch.module, str(launch.folder))
+
+
+def _set_process_option(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value)
 
 
 def _write_output_to(path: Path) -> None:

@@ -23,7 +23,7 @@ def write_base_config(path: Path, request: Request) -> None:
 def write_optimal_config(
     path: Path, request: Request, winner: Result, engine: dict[str, Any], fingerprint: str, finished: bool
 ) -> None:
-    assert winner.step_time is not None and winner.peak_bytes is not None
+    assert winner.step_time is not None
     times = winner.outcome.step_times
     evidence = {
         "source": str(winner.source),
@@ -31,7 +31,7 @@ def write_optimal_config(
         "step_time_is": "extrapolated" if winner.outcome.extrapolated else "measured" if times else "predicted",
         "step_time_std_s": round(spread(times), 6) if times else None,
         "timed_steps": len(times),
-        "peak_memory_gib": round(winner.peak_bytes / GIB, 4),
+        "peak_memory_gib": winner.peak_bytes and round(winner.peak_bytes / GIB, 4),
         "days_to_train": float(f"{throughput(request.job, winner.step_time, request.training_tokens).days:.4g}"),
         "config_name": request.config_name(winner.layout.name),
         "search_finished": finished,

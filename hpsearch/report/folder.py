@@ -27,6 +27,7 @@ class ResultsFolder:
         self.summary = root / "final_result" / f"final_summary_{nodes}.csv"
         self.failures = root / "final_result" / f"failed_jobs_{nodes}.csv"
         self.optimal_config = root / "final_result" / f"optimal_config_{request.size_name}_{nodes}.yaml"
+        self.launch = root / "final_result" / "launch"
         self._owners_file = root / ".owners.json"  # the fingerprint that wrote each output
         self._claiming = threading.Lock()
         self._earlier: Path | None = None
@@ -57,6 +58,9 @@ class ResultsFolder:
             owners |= dict.fromkeys(names.values(), fingerprint)
             write_atomically(self._owners_file, json.dumps(owners, indent=1))
         return moved
+
+    def owner_of(self, path: Path) -> str | None:
+        return self._owners().get(str(path.relative_to(self.root)))
 
     def set_aside(self, paths: Iterable[Path]) -> Path | None:
         present = [path for path in paths if path.exists()]

@@ -53,4 +53,5 @@ def _news(trial: Trial, result: Result | None) -> str:
     if outcome.step_time is None:
         return f"fits, {readable(result.peak_bytes or 0)}"
     how = ", extrapolated" if outcome.extrapolated else f", run {result.runs}" if result.runs > 1 else ""
-    return f"{figure(outcome.step_time)} s a step, {readable(result.peak_bytes or 0)}{how}"
+    memory = f", {readable(result.peak_bytes)}" if result.peak_bytes else ""
+    return f"{figure(outcome.step_time)} s a step{memory}{how}"

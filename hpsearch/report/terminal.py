@@ -1,5 +1,6 @@
 """What a search prints."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -16,7 +17,13 @@ from hpsearch.core.units import GIB, counted
 from hpsearch.models import architecture_of
 from hpsearch.report.metrics import throughput
 
-LAYOUT_HEADERS = ("TP", "PP", "DP", "VP", "CP", "MBS", "Ckpt", "ZeRO")
+LAYOUT_HEADERS = ("TP", "PP", "DP", "VP", "CP", "EP", "MBS", "Ckpt", "ZeRO")
+_WHAT_RUNS = {
+    Source.MEASURED: "Each trial runs its layout on every rank.",
+    Source.PROFILED: "One rank's share of a few layers is timed; communication and memory are predicted.",
+    Source.TRACED: "Memory is observed on fake tensors, and time is only predicted.",
+    Source.PREDICTED: "Nothing is run.",
+}
 
 
 def say(text: str = "", style: str | None = None) -> None:
@@ -27,6 +34,10 @@ def say(text: str = "", style: str | None = None) -> None:
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 0) -> None:
     """The first `left` columns hold text, and the rest numbers."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    rows = list(rows)
+    # Room is short, and most jobs have no use for these two.
+    idle = {at for at, header in enumerate(headers) if header in ("CP", "EP") and all(row[at] == "1" for row in rows)}
+    headers, *rows = ([cell for at, cell in enumerate(row) if at not in idle] for row in (headers, *rows))
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index < left else "right", overflow="fold")
     for row in rows:
@@ -41,6 +52,7 @@ def layout_cells(layout: Layout) -> list[str]:
         layout.dp,
         layout.vp,
         layout.cp,
+        layout.ep,
         layout.mbs,
         layout.act_ckpt_layers,
         layout.zero_stage,
@@ -55,7 +67,7 @@ def figure(value: float) -> str:
 
 def describe_layout(layout: Layout) -> str:
     knobs = [f"TP {layout.tp}", f"PP {layout.pp}", f"DP {layout.dp}"]
-    knobs += [f"{name} {size}" for name, size in (("VP", layout.vp), ("CP", layout.cp)) if size > 1]
+    knobs += [f"{name} {size}" for name, size in (("VP", layout.vp), ("CP", layout.cp), ("EP", layout.ep)) if size > 1]
     recomputed = (
         f"{counted(layout.act_ckpt_layers, 'checkpointed layer')}" if layout.act_ckpt_layers else "no checkpointing"
     )
@@ -77,13 +89,26 @@ def show_job(request: Request, node_counts: Sequence[int] = ()) -> None:
         say(note)
 
 
+def show_evidence(request: Request, source: Source, why: str, stored: int) -> None:
+    say(f"Evidence: {source}, since {why}. {_WHAT_RUNS[source]}")
+    if source is not Source.MEASURED and request.cluster.type == "local":
+        again = shlex.join(["hpsearch", *request.arguments])
+        if request.machine.has_slurm:
+            say(f"To measure it on Slurm: {again} cluster=slurm")
+        else:
+            say("To measure it, add cluster=slurm on a login node, or hardware=local on the machine that will train.")
+    if stored:
+        say(f"Resuming after {counted(stored, 'stored trial')}.")
+
+
 def show_ranking(request: Request, ranking: Ranking) -> None:
     measured, rows = ranking.source is Source.MEASURED, []
     for rank, result in enumerate(ranking.ranked[: request.search_limits.top_n], 1):
-        assert result.step_time is not None and result.peak_bytes is not None
+        assert result.step_time is not None
         speed = throughput(request.job, result.step_time, request.training_tokens)
         noise = f" ±{spread(result.outcome.step_times) / result.step_time:.0%}" if measured else ""
-        numbers = (figure(result.step_time) + noise, figure(speed.tokens_per_second), figure(result.peak_bytes / GIB))
+        memory = figure(result.peak_bytes / GIB) if result.peak_bytes else "?"
+        numbers = (figure(result.step_time) + noise, figure(speed.tokens_per_second), memory)
         mark = "=" if measured and rank > 1 and result.ties_with(ranking.ranked[0]) else ""
         rows.append([mark + str(rank), *layout_cells(result.layout), *numbers])
     show_table(["Rank", *LAYOUT_HEADERS, "s/step" if measured else "Est. s/step", "Tokens/s", "GiB"], rows)
@@ -129,6 +154,14 @@ def _what_was_observed(request: Request, ranking: Ranking) -> str:
             f"No layout was run whole. Computation was timed on one {request.job.hardware.device.name}; "
             "communication, the pipeline and memory are modelled."
         )
-    if request.job.hardware.device.kind == "cpu":
-        return "Times and memory were measured on this machine's CPU. They say nothing about a GPU."
-    return "Times and memory were measured on this machine's GPUs, with the built-in engine."
+    if ranking.source is Source.PREDICTED:
+        return f"Nothing was run: every figure is predicted, for {request.trainer.name}."
+    device, winner = request.job.hardware.device, ranking.ranked[0]
+    engine = f"engine={request.external.recipe.trainer}" if request.external else "the built-in engine"
+    where = "CPUs, which say nothing about a GPU" if device.kind == "cpu" else "GPUs"
+    lines = [f"{'Times and memory' if winner.peak_bytes else 'Times'} were measured with {engine}, on {where}."]
+    if not winner.peak_bytes:
+        lines.append("It printed no peak memory, so memory_headroom is not checked: leave room to save and evaluate.")
+    if (gpu := winner.outcome.gpu) and not device.is_called(gpu.name):
+        lines.append(f"The trials ran on {gpu.name}, not {device.name}. Set hardware, or MFU and headroom are wrong.")
+    return "\n".join(lines)

@@ -4,15 +4,46 @@ from itertools import takewhile
 
 from hpsearch.core.errors import InputError
 from hpsearch.core.hardware import Hardware, Machine
-from hpsearch.core.request import Mode
+from hpsearch.core.request import Mode, Request
 from hpsearch.core.trial import Source
 from hpsearch.core.units import counted, readable
 
 _SAME_MEMORY = 1.03  # cards of one kind differ a little, with the driver and ECC
 
 
-def choose_source(mode: Mode, hardware: Hardware, machine: Machine) -> tuple[Source, str]:
+def choose_evidence(request: Request) -> tuple[Source, str]:
     """The source, and why it is that one."""
+    mode, cluster, external = request.mode, request.cluster, request.external
+    if external and mode in ("slice", "trace"):
+        raise InputError(f"trials.mode={mode} is allowed only with engine=torch. Use trials.mode=auto.")
+    if cluster.type == "local" or mode == "trace":
+        source, why = choose_source(mode, request.job.hardware, request.machine)
+    elif not request.machine.has_slurm:
+        if mode == "full":
+            raise InputError("trials.mode=full on cluster=slurm needs sbatch, which is not on the PATH.")
+        source, why = choose_source(mode, request.job.hardware, request.machine)
+        why = f"sbatch is not on the PATH and {why}"
+    else:
+        how = "as steps of this allocation" if cluster.in_allocation else "as sbatch jobs"
+        source, why = Source.PROFILED if mode == "slice" else Source.MEASURED, f"Slurm runs the trials, {how}"
+    lack = _why_no_trainer(request) if source is Source.MEASURED else why
+    if not external or not lack:
+        return source, why
+    if mode == "full":
+        raise InputError(f"trials.mode=full cannot run {external.recipe.trainer}: {lack}.")
+    return Source.PREDICTED, lack
+
+
+def _why_no_trainer(request: Request) -> str | None:
+    if not request.external or (recipe := request.external.recipe).trainer == "command":
+        return None
+    if request.job.hardware.device.kind == "cpu":
+        return f"{recipe.trainer} cannot train on a CPU"
+    return None if recipe.path or recipe.command else f"engine.path does not say where {recipe.trainer} is"
+
+
+def choose_source(mode: Mode, hardware: Hardware, machine: Machine) -> tuple[Source, str]:
+    """For the built-in engine on this machine."""
     no_device = _why_no_device(hardware, machine)
     lack = no_device or _why_too_few(hardware, machine)
     if mode == "full" and lack:

@@ -1,13 +1,15 @@
 """The search loop: pick, run, store, and say why it stopped."""
 
+import statistics
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import dataclass
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from hpsearch.core.request import SearchLimits
 from hpsearch.core.result import Result
-from hpsearch.core.trial import Order, Outcome, Trial
+from hpsearch.core.trial import Order, Outcome, Status, Trial
+from hpsearch.plan.planner import Plan
 from hpsearch.search.methods import Method
 from hpsearch.search.store import Store
 
@@ -40,24 +42,54 @@ class Search:
     store: Store
     run_trial: Callable[[Order], Outcome]
     progress: Progress
-    at_once: int = 1  # more only for trials that are not timed: timed ones would disturb each other
+    at_once: int = 1  # more only where trials cannot disturb each other
+    imagine: Callable[[Order, Sequence[Trial]], Trial] | None = None  # how a running trial is likely to end
 
-    def run(self, trials: list[Trial]) -> str:
+    def run(self, trials: list[Trial], under_way: Sequence[Order] = ()) -> str:
         """Adds to `trials` until there is a reason to stop, and returns that reason."""
-        pool = ThreadPoolExecutor(self.at_once)
+        pool = ThreadPoolExecutor(max(self.at_once, len(under_way)))
+        running: dict[Future[Outcome], Order] = {pool.submit(self.run_trial, order): order for order in under_way}
         try:
-            while wanted := self.method.orders(trials, left := self.limits.max_trials - len(trials)):
-                if left <= 0:
-                    return f"limit_search_runs ({self.limits.max_trials}) is reached"
-                if self.limits.max_gpu_hours is not None and device_hours(trials) >= self.limits.max_gpu_hours:
-                    return f"max_gpu_hours ({self.limits.max_gpu_hours:g}) is reached"
-                batch = wanted[: min(self.at_once, left)]
-                self.progress.started(batch)
-                running = {pool.submit(self.run_trial, order): order for order in batch}
-                for future in as_completed(running):
-                    trials.append(Trial(running[future].layout, future.result()))
+            while True:
+                while len(running) < self.at_once and (order := self._next(trials, list(running.values()))):
+                    if limit := self._limit_reached(trials, len(running)):
+                        if not running:
+                            return limit
+                        break
+                    running[pool.submit(self.run_trial, order)] = order
+                if not running:
+                    return self.method.when_done
+                self.progress.started(list(running.values()))
+                done, _ = wait(running, return_when=FIRST_COMPLETED)
+                for future in sorted(done, key=lambda future: future.exception() is not None):
+                    trials.append(Trial(running.pop(future).layout, future.result()))
                     self.store.add(trials[-1])
                     self.progress.finished(len(trials), trials[-1], self.method.results(trials))
-            return self.method.when_done
         finally:
             pool.shutdown(wait=False)  # on Ctrl-C, closing the launcher is what ends a running trial
+
+    def _next(self, trials: Sequence[Trial], running: Sequence[Order]) -> Order | None:
+        left = self.limits.max_trials - len(trials) - len(running)
+        if not running:
+            return next(iter(self.method.orders(trials, left)), None)
+        # Only a new layout is worth starting before the others are in, and nothing is pruned against a guess.
+        taken = {trial.layout for trial in trials} | {order.layout for order in running}
+        imagined = [self.imagine(order, trials) for order in running] if self.imagine else []
+        wanted = (order for order in self.method.orders([*trials, *imagined], left) if order.layout not in taken)
+        return next((replace(order, prune_above=None) for order in wanted), None)
+
+    def _limit_reached(self, trials: Sequence[Trial], running: int) -> str | None:
+        limits = self.limits
+        if len(trials) + running >= limits.max_trials:
+            return f"limit_search_runs ({limits.max_trials}) is reached"
+        if limits.max_gpu_hours is not None and device_hours(trials) >= limits.max_gpu_hours:
+            return f"max_gpu_hours ({limits.max_gpu_hours:g}) is reached"
+        return None
+
+
+def as_predicted(plan: Plan, order: Order, trials: Sequence[Trial]) -> Trial:
+    """A success, at the predicted time scaled by what has been timed so far."""
+    timed = [(trial.outcome.step_time, trial.layout) for trial in trials]
+    ratios = [seconds / plan.estimate(layout).step_time for seconds, layout in timed if seconds]
+    seconds = plan.estimate(order.layout).step_time * statistics.median(ratios or [1])
+    return Trial(order.layout, Outcome(Status.OK, step_times=(seconds, seconds)))

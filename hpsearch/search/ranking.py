@@ -66,7 +66,9 @@ def _judge(plan: Plan, source: Source, layout: Layout, runs: Sequence[Outcome]) 
 
 
 def fastest_first(results: Iterable[Result]) -> list[Result]:
-    return sorted((r for r in results if r.status is Status.OK), key=lambda r: (r.step_time, r.peak_bytes, r.layout))
+    return sorted(
+        (r for r in results if r.status is Status.OK), key=lambda r: (r.step_time, r.peak_bytes or 0, r.layout)
+    )
 
 
 def rank(plan: Plan, source: Source, results: Sequence[Result], top_n: int) -> Ranking:

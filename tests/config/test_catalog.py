@@ -72,14 +72,8 @@ def test_setting_one_peak_keeps_the_others():
 
 @pytest.fixture
 def add_card(tmp_path, monkeypatch):
-    def forget():
-        catalog.load_device.cache_clear()
-        catalog._names.cache_clear()
-
-    monkeypatch.setattr(files, "CONF", shutil.copytree(files.CONF, tmp_path / "conf"))
-    forget()
-    yield (tmp_path / "conf/hardware/Ours.yaml").write_text
-    forget()
+    monkeypatch.setattr(files, "_folders", [shutil.copytree(files.CONF, tmp_path / "conf")])
+    return (tmp_path / "conf/hardware/Ours.yaml").write_text
 
 
 def test_a_user_adds_a_card_in_four_lines(add_card):

@@ -102,13 +102,14 @@ def test_a_long_step_warms_up_on_a_short_one_and_is_screened_on_two(launcher, tm
 def test_ranks_import_for_themselves_once_a_fork_has_broken_cuda(tmp_path):
     shared = []
 
-    def launch(launch):
+    def launch(launch, watcher):
         shared.append(launch.share_imports)
         broken = RankReport(status=Status.ERROR, message="RuntimeError: Cannot re-initialize CUDA in forked subprocess")
         for rank in range(3):
             write_message(report_file(launch.folder, rank), broken if launch.share_imports else GOOD)
         return Ending("finished")
 
-    engine = TorchEngine(job(GPT, gpus=3, batch=3), Source.MEASURED, TrialSettings(), SimpleNamespace(run=launch))
+    launcher = SimpleNamespace(run=launch, can_rejoin=lambda folder: False)
+    engine = TorchEngine(job(GPT, gpus=3, batch=3), Source.MEASURED, TrialSettings(), launcher)
     assert [engine.run(Order(ASKED), None, tmp_path).status for _ in range(2)] == [Status.OK] * 2
     assert shared == [True, False, False]

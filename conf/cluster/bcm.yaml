@@ -1,0 +1,2 @@
+# bignlp-hp-tool's name for Slurm.
+like: slurm

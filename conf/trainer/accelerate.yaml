@@ -1,0 +1,4 @@
+# transformers' Trainer under DDP or FSDP2, which runs the same models as the built-in engine.
+like: torch
+name: Accelerate
+frameworks: [accelerate]

@@ -1,0 +1,146 @@
+"""Writes final_result/launch/: for each production trainer, the best-ranked layout that it can take."""
+
+import hashlib
+import shlex
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from hpsearch.config.catalog import load_trainer
+from hpsearch.core.files import write_atomically
+from hpsearch.core.recipe import Recipe
+from hpsearch.core.request import Request
+from hpsearch.core.result import Ranking, Result
+from hpsearch.core.trial import Source
+from hpsearch.core.units import readable
+from hpsearch.exports import TARGETS
+from hpsearch.exports.script import Script
+from hpsearch.exports.target import Run, Target
+from hpsearch.launchers.slurm.scripts import job_script
+from hpsearch.plan.cost import CostModel
+from hpsearch.plan.rules import refusal
+from hpsearch.report.folder import ResultsFolder
+from hpsearch.report.terminal import figure, say
+
+_SBATCH_FILE, _INDEX_FILE = "train.sbatch", "README.txt"
+_EVIDENCE = {
+    Source.MEASURED: "was timed on {engine}",
+    Source.PROFILED: "was composed from slices that were timed on {engine}",
+    Source.TRACED: "is predicted for {engine}, and nothing was timed",
+    Source.PREDICTED: "is predicted for {engine}, and nothing was run",
+}
+
+
+@dataclass(frozen=True)
+class _Export:
+    trainer: str
+    row: int | None
+    remarks: list[str]
+    script: Script | None = None
+
+    @property
+    def files(self) -> dict[str, str]:
+        return {f"{self.trainer}.sh": self.script.text(self.remarks), **self.script.files} if self.script else {}
+
+
+def write_launch_files(request: Request, ranking: Ranking, folder: ResultsFolder) -> None:
+    own = [recipe for recipe in (request.production, request.external and request.external.recipe) if recipe]
+    recipes = {name: Recipe(trainer=name) for name in TARGETS if name != "command"}
+    recipes |= {recipe.trainer: recipe for recipe in reversed(own)}
+    exports = {name: _export(request, ranking, recipe) for name, recipe in recipes.items()}
+    usable = [export for export in exports.values() if export.script and export.script.on_every_node]
+    main = exports[own[0].trainer] if own else min(usable, key=lambda export: export.row or 0, default=None)
+
+    files = {name: text for export in exports.values() for name, text in export.files.items()}
+    index = [
+        "\n".join([*([", ".join(export.files)] if export.files else []), *export.remarks])
+        for export in exports.values()
+    ]
+    if main and main in usable:
+        files[_SBATCH_FILE] = _sbatch_script(request, main, folder.root.absolute())
+        index.insert(0, f"{_SBATCH_FILE}\nRuns {main.trainer}.sh on Slurm, and passes its arguments on.")
+    files[_INDEX_FILE] = "\n\n".join(index) + "\n"
+    for name, text in files.items():
+        write_atomically(folder.launch / name, text)
+    folder.set_aside(path for path in folder.launch.iterdir() if path.name not in files and _is_ours(path))
+    _show(exports, main if own else None)
+
+
+def _is_ours(path: Path) -> bool:
+    return path.stem in TARGETS or path.name == _SBATCH_FILE
+
+
+def _export(request: Request, ranking: Ranking, recipe: Recipe) -> _Export:
+    target = TARGETS[recipe.trainer]
+    if lack := target.lacks_job(request.job, recipe):
+        return _Export(recipe.trainer, None, [f"No file for {target.name}: it {lack}."])
+    reasons = []
+    for row, result in enumerate(ranking.ranked, 1):
+        if reason := _refusal(request, target, recipe, result):
+            reasons.append(reason)
+            continue
+        engine = TARGETS[request.external.recipe.trainer].name if request.external else "the built-in engine"
+        evidence = _EVIDENCE[ranking.source].format(engine=f"{engine}, on {request.job.hardware}")
+        remarks = [
+            f"For {target.name} {target.version}".strip() + f": row {row}, {request.config_name(result.layout.name)}.",
+            f"Its {figure(result.step_time or 0)} s a step {evidence}.",
+            *(f"Row 1 is passed over: {reason}." for reason in reasons[:1]),
+        ]
+        return _Export(recipe.trainer, row, remarks, target.render(Run(request.job, result.layout, recipe)))
+    is_preset = request.external and request.external.recipe.trainer != "command"  # whose rules would narrow it
+    stale = ("production.", "engine") if is_preset else ("production.",)
+    kept = [argument for argument in request.arguments if not argument.startswith(stale)]
+    command = shlex.join(["hpsearch", *kept, f"production.trainer={recipe.trainer}"])
+    is_named = request.production and request.production.trainer == recipe.trainer
+    fix = "Raise memory_headroom, or time it on that trainer." if is_named else f"To search for it: {command}"
+    return _Export(
+        recipe.trainer, None, [f"No file for {target.name}, which can take no ranked row. Row 1: {reasons[0]}.", fix]
+    )
+
+
+def _refusal(request: Request, target: Target, recipe: Recipe, result: Result) -> str | None:
+    if request.external and request.external.recipe.trainer == recipe.trainer:
+        return None  # the search obeyed its rules, and has judged its memory
+    trainer, layout = load_trainer(target.profile), result.layout
+    job = replace(request.job, flash_attention=request.job.has_flash_kernel or trainer.attention_on_any_card)
+    if reason := target.refusal(recipe, job, layout) or refusal(job, trainer, layout):
+        return reason
+    peak, capacity = CostModel(job, trainer).fullest(layout)[1].total, job.hardware.device.memory_bytes
+    if peak > capacity * (1 - request.space.memory_headroom):
+        return f"{target.name} is predicted to need {readable(peak)} of {readable(capacity)}"
+    return None
+
+
+def _sbatch_script(request: Request, export: _Export, root: Path) -> str:
+    """It carries its files, so that a later search cannot change a job that is waiting or requeued."""
+    hardware, limit = request.job.hardware, request.production_time_limit
+    lines = [
+        f"cd {shlex.quote(str(Path.cwd()))}",
+        f'launch={shlex.quote(str(root / "production"))}/"$SLURM_JOB_ID"',
+        'mkdir -p "$launch"',
+    ]
+    for name, text in export.files.items():
+        end = f"END_{hashlib.sha256(text.encode()).hexdigest()[:16]}"  # which the text cannot contain
+        lines += ["", f"cat >\"$launch/{name}\" <<'{end}'", text.removesuffix("\n"), end, ""]
+    script = export.script
+    return job_script(
+        request.cluster,
+        name=request.cluster.job_name_prefix + "train",
+        nodes=hardware.num_nodes,
+        ranks_per_node=hardware.gpus_per_node,
+        on_gpus=hardware.device.kind == "cuda",
+        task=f'bash "$launch/{export.trainer}.sh" "$@"',
+        needs=[root, *([script.directory] if script and script.directory and script.directory.exists() else [])],
+        options=[f"--time={limit}"] if limit else [],
+        before=lines,
+    )
+
+
+def _show(exports: dict[str, _Export], own: _Export | None) -> None:
+    if own:
+        for remark in own.remarks if own.row != 1 else ():
+            say(remark, "bold")
+        for warning in own.script.warnings if own.script else ():
+            say(f"Warning: {warning}", "bold")
+        return
+    rows = ", ".join(f"{name} (row {export.row})" for name, export in exports.items() if export.row)
+    say(f"Launch files: {rows or 'none'}. Name yours with production.trainer to search only what it can run.")

@@ -1,0 +1,101 @@
+"""hpsearch from Python. This module is the whole public API; every other one may change.
+
+best = api.search("llama/8b", {"cluster": "slurm", "search_config.train_settings.num_nodes": 4})
+print(best.tp, best.pp, best.mbs, best.step_time)
+"""
+
+import csv
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpsearch.actions import dispatch
+from hpsearch.config.compose import Given
+from hpsearch.core.errors import HpsearchError, InputError, NoWinnerError
+from hpsearch.report.folder import ResultsFolder
+
+__all__ = ["Choice", "HpsearchError", "InputError", "NoWinnerError", "load_best", "plan", "search"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """A layout, with what is known of it. Later versions may add fields."""
+
+    tp: int
+    pp: int
+    dp: int
+    vp: int
+    cp: int
+    ep: int
+    mbs: int
+    act_ckpt_layers: int
+    zero_stage: int
+    sequence_parallel: bool
+    stage_layers: tuple[int, ...]
+    step_time: float  # seconds
+    peak_memory_gib: float | None  # None if the trainer reported none
+    source: str  # measured, profiled, traced or predicted
+    folder: Path  # that holds its search's files
+
+
+def search(
+    search_config: str, overrides: Mapping[str, object] | None = None, *, config_dir: str | Path | None = None
+) -> Choice:
+    """Runs or resumes a search as the command line does, and returns row 1. `overrides` has the same dotted keys."""
+    folder = _run("search", search_config, overrides, config_dir)
+    return _choice(_rows(folder.summary)[0], folder.root)
+
+
+def plan(
+    search_config: str, overrides: Mapping[str, object] | None = None, *, config_dir: str | Path | None = None
+) -> list[Choice]:
+    """Every layout that is predicted to fit, fastest first. For a list of node counts, the best of each."""
+    folder = _run("plan", search_config, overrides, config_dir)
+    counts = (overrides or {}).get("search_config.train_settings.num_nodes")
+    if isinstance(counts, list | tuple) and len(set(counts)) > 1:
+        return [_choice(row, folder.root, "Predicted ") for row in _rows(folder.scaling) if row["TP"]]
+    return [_choice(row, folder.root, "Predicted ") for row in _rows(folder.candidates) if row["Status"] == "ok"]
+
+
+def load_best(folder: str | Path, num_nodes: int | None = None) -> Choice:
+    """Row 1 of a folder such as results/gpt3/7b. `num_nodes` is needed if it has rankings for several."""
+    root = Path(folder)
+    root = root.parent if root.name == "final_result" else root
+    summaries = sorted((root / "final_result").glob(f"final_summary_{num_nodes or '*'}nodes.csv"))
+    if not summaries:
+        raise NoWinnerError(f"{root} has no ranking{f' for {num_nodes} nodes' if num_nodes else ''}.")
+    if summaries[1:]:
+        raise InputError(f"{root} has {', '.join(path.name for path in summaries)}: choose one with num_nodes.")
+    try:
+        return _choice(_rows(summaries[0])[0], root)
+    except (KeyError, ValueError, IndexError, TypeError) as error:
+        raise InputError(f"{summaries[0]} is not as hpsearch wrote it ({error!r}). Run action=report.") from None
+
+
+def _run(
+    action: str, search_config: str, overrides: Mapping[str, object] | None, config_dir: str | Path | None
+) -> ResultsFolder:
+    values = {"search_config": search_config, **(overrides or {}), "action": action}
+    request = dispatch.run(Given(values, Path(config_dir) if config_dir else None))
+    assert request
+    return ResultsFolder(request)
+
+
+def _rows(path: Path) -> list[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def _choice(row: dict[str, str], folder: Path, kind: str = "") -> Choice:
+    memory = row[f"{kind}Peak Memory GiB"]
+    return Choice(
+        **{knob.lower(): int(row[knob]) for knob in ("TP", "PP", "DP", "VP", "CP", "EP", "MBS")},
+        act_ckpt_layers=int(row["Act Ckpt Layers"]),
+        zero_stage=int(row["ZeRO Stage"]),
+        sequence_parallel=row["Sequence Parallel"].lower() == "true",
+        stage_layers=tuple(map(int, row["Stage Layers"].split("/"))),
+        step_time=float(row[f"{kind}Time per Step"]),
+        peak_memory_gib=float(memory) if memory else None,
+        source=row["Source"],
+        folder=folder,
+    )

@@ -1,0 +1,119 @@
+"""Which trainer times the trials, which one runs in production, and what the two leave to search."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hpsearch.config.cluster import refuse_secrets
+from hpsearch.config.files import LARGEST_CONFIG, unknown_choice
+from hpsearch.config.settings import EngineSettings, Settings
+from hpsearch.config.spreadsheet import decoded
+from hpsearch.core.cluster import Cluster
+from hpsearch.core.errors import InputError
+from hpsearch.core.job import Job
+from hpsearch.core.layout import Layout
+from hpsearch.core.recipe import ExternalTrainer, LogFormat, Recipe
+from hpsearch.core.request import Space
+from hpsearch.exports import TARGETS
+from hpsearch.exports.target import Run
+
+_WHEN_OFF = {"tp": 1, "pp": 1, "vp": 1, "cp": 1, "ep": 1, "mbs": 1, "act_ckpt_layers": 0, "zero_stage": 0}
+_KNOBS = (*_WHEN_OFF, "dp", "stage_layers", "sequence_parallel")
+_SHORT_NAMES = {"ckpt": "act_ckpt_layers", "zero": "zero_stage"}
+
+
+def profile_of(settings: Settings) -> str:
+    engine, production = settings.engine, settings.production.trainer
+    if engine.name != "torch":
+        return engine.profile or TARGETS[(engine.name == "command" and production) or engine.name].profile
+    if settings.action in ("plan", "explain"):
+        return engine.profile or (TARGETS[production].profile if production else "torch")
+    if engine.profile not in (None, "torch"):
+        raise InputError(f"engine.profile={engine.profile} is allowed only with action=plan or explain.")
+    return "torch"
+
+
+def resolve_trainers(settings: Settings, cluster: Cluster) -> tuple[ExternalTrainer | None, Recipe | None]:
+    engine, production = settings.engine, _production(settings, cluster)
+    refuse_secrets("engine.command", engine.command, cluster.secrets)
+    if bool(engine.command) != (engine.name == "command"):
+        raise InputError(
+            "engine.command is allowed only with engine=command. A known trainer takes production.command."
+            if engine.command
+            else 'engine=command needs engine.command, such as "python train.py --tp {tp} --mbs {mbs}".'
+        )
+    if engine.path and engine.name in ("torch", "command"):
+        raise InputError("engine.path is allowed only with engine=megatron, nemo or torchtitan.")
+    if engine.name == "torch":
+        return None, production
+    if production and production.trainer == engine.name:
+        recipe = production = replace(production, path=_path(engine, cluster))
+    elif engine.name == "command":
+        recipe = Recipe(trainer="command", command=engine.command, knobs=_knobs(engine), python=cluster.python)
+    else:
+        recipe = Recipe(trainer=engine.name, path=_path(engine, cluster))
+    log_format = LogFormat(engine.step_time_pattern, engine.peak_memory_pattern or "", engine.layout_pattern or "")
+    return ExternalTrainer(recipe, log_format), production
+
+
+def within_reach_of(recipes: Sequence[Recipe], job: Job, space: Space, notes: list[str]) -> Space:
+    """Only what each of these trainers can be told to run."""
+    for recipe in recipes:
+        target = TARGETS[recipe.trainer]
+        if lack := target.lacks_job(job, recipe):
+            raise InputError(f"{target.name} cannot train this job: it {lack}.")
+        # Rendered now, so that a mistake in the user's command or config costs no trial.
+        plainest = Layout(dp=job.hardware.world_size, stage_layers=(job.model.total_layers,))
+        notes += [f"Warning: {warning}" for warning in target.render(Run(job, plainest, recipe)).warnings]
+        space = replace(
+            _pinned(space, recipe.knobs) if recipe.trainer == "command" else space,
+            sequence_parallel=space.sequence_parallel and target.has_sequence_parallel(job, recipe),
+            rules=(*space.rules, partial(target.refusal, recipe)),
+        )
+    return space
+
+
+def _production(settings: Settings, cluster: Cluster) -> Recipe | None:
+    production, engine = settings.production, settings.engine.name
+    trainer = production.trainer or (engine if engine not in ("torch", "command") else None)
+    if trainer is None:
+        if production.command or production.config:
+            known = ", ".join(name for name in TARGETS if name != "command")
+            raise InputError(f"production.command and production.config need production.trainer: one of {known}.")
+        return None
+    if production.config and not TARGETS[trainer].takes_config:
+        raise InputError(f"production.config is not allowed for {trainer}: give its settings in production.command.")
+    config = decoded(production.config.expanduser(), LARGEST_CONFIG) if production.config else None
+    refuse_secrets("production.command", production.command, cluster.secrets)
+    refuse_secrets("production.config", [config or ""], cluster.secrets)
+    return Recipe(trainer=trainer, command=production.command, config=config)
+
+
+def _path(engine: EngineSettings, cluster: Cluster) -> Path | None:
+    path = engine.path and engine.path.expanduser().absolute()
+    if path and not path.is_dir() and not cluster.container:
+        raise InputError(f"engine.path={path} is not allowed: there is no such folder.")
+    return path
+
+
+def _knobs(engine: EngineSettings) -> frozenset[str]:
+    names = [name.strip().lower() for text in engine.knobs for name in str(text).split(",")]
+    for name in names:
+        if _SHORT_NAMES.get(name, name) not in _KNOBS:
+            raise unknown_choice("engine.knobs", name, _KNOBS)
+    return frozenset(_SHORT_NAMES.get(name, name) for name in names)
+
+
+def _pinned(space: Space, knobs: frozenset[str]) -> Space:
+    """What a command cannot be told stays at the one value that the user gave, or else off."""
+    fixed: dict[str, Any] = {
+        knob: getattr(space, knob) or (off,) for knob, off in _WHEN_OFF.items() if knob not in knobs
+    }
+    for knob, values in fixed.items():
+        if len(values) > 1:
+            raise InputError(
+                f"{list(values)} is listed for {knob}, which engine.knobs lacks. Add it, or give one value."
+            )
+    return replace(space, **fixed)

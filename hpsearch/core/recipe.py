@@ -1,0 +1,29 @@
+"""The user's own part of a launch: their command and config, where their trainer lies, and what it prints."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    trainer: str  # a name of hpsearch.exports.TARGETS
+    command: tuple[str, ...] = ()
+    config: str | None = None  # the file's text
+    path: Path | None = None  # of the trainer's checkout
+    knobs: frozenset[str] = frozenset()  # what a command of no known trainer can be told
+    python: str = "python"
+
+
+@dataclass(frozen=True)
+class LogFormat:
+    """Regular expressions for what a trainer prints. docs/trainers.md lists the names that their groups can have."""
+
+    step_time: str
+    peak_memory: str
+    layout: str
+
+
+@dataclass(frozen=True)
+class ExternalTrainer:
+    recipe: Recipe
+    log_format: LogFormat

@@ -1,0 +1,47 @@
+"""Keeps keys and tokens out of everything that hpsearch writes."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+_VARIABLE = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
+# Narrower, since trainers have options such as --eos-token and --json-key.
+_OPTION = r"(?:api|access|secret|wandb)[-_]?key|(?:hf|hub|auth|access|api|github|session|-)[-_]token|secret|password"
+_GIVEN_A_VALUE = re.compile(rf"([\w.-]*(?:{_OPTION}))[\"']?(?:[ \t]*[=:][ \t]*|[ \t]+)[\"']?[\w+][\w+/=-]{{7,}}", re.I)
+_KNOWN_SHAPE = re.compile(r"\b(?:hf_[A-Za-z0-9]{30}|sk-[\w-]{20}|gh[pos]_[A-Za-z0-9]{30}|nvapi-[\w-]{20})")
+_SHORTEST = 8
+_CHUNK = 2**24
+
+
+def is_secret(variable: str) -> bool:
+    return _VARIABLE.search(variable) is not None
+
+
+def secret_values(given: Mapping[str, str]) -> list[str]:
+    """Of these variables, and of the environment's. A path to a key is not one."""
+    values = [value for name, value in (*os.environ.items(), *given.items()) if is_secret(name)]
+    return [value for value in values if len(value) >= _SHORTEST and not value.startswith("/")]
+
+
+def find_secret(text: str, values: Iterable[str]) -> str | None:
+    """Describes the first one in a text, without repeating it."""
+    if match := _GIVEN_A_VALUE.search(text):
+        return f"a value for {match[1]}"
+    return "a key or token" if _KNOWN_SHAPE.search(text) or any(value in text for value in values) else None
+
+
+def mask_in_file(path: Path, values: Iterable[str]) -> None:
+    """In place and a piece at a time, since a log can be larger than memory."""
+    secrets = [value.encode() for value in values]
+    if not secrets:
+        return
+    with path.open("r+b") as file:
+        for start in range(0, path.stat().st_size, _CHUNK):
+            file.seek(start)
+            piece = masked = file.read(_CHUNK + max(map(len, secrets)))
+            for secret in secrets:
+                masked = masked.replace(secret, b"*" * len(secret))
+            if masked != piece:
+                file.seek(start)
+                file.write(masked)

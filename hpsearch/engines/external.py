@@ -1,0 +1,162 @@
+"""Trials on the user's own trainer: its launch file is run as it would be in production, and its output is read."""
+
+import hashlib
+import statistics
+import subprocess
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from hpsearch.core.estimate import Estimate
+from hpsearch.core.job import Job
+from hpsearch.core.protocol import HEARTBEAT_FILE, log_file
+from hpsearch.core.recipe import ExternalTrainer, LogFormat
+from hpsearch.core.request import TrialSettings
+from hpsearch.core.timing import FEWEST_TIMED_STEPS, Budget, Step, is_enough, settled
+from hpsearch.core.trial import Order, Outcome, Status
+from hpsearch.engines import outcomes
+from hpsearch.engines.attempts import USUAL_STALL_SECONDS, Attempts, budget_of, time_limit
+from hpsearch.engines.logs import NodeLog
+from hpsearch.exports import TARGETS
+from hpsearch.exports.command import values_of
+from hpsearch.exports.target import Rehearsal, Run
+from hpsearch.launchers.launch import Ending, Launch
+
+_SCRIPT = "run.sh"
+_SOURCE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".json", ".toml", ".gin")
+_STEPS_OF_SILENCE = 3
+_FEWEST_ARRIVALS = 4
+_LINGER_SECONDS = 1  # for a line about memory that follows the last step's, or a crash
+_OOM_SECONDS = 5  # for it to end by itself, or to show that it caught the error
+_LARGEST_LOG = 16 * 2**30
+
+
+def identity(trainer: ExternalTrainer) -> dict[str, Any]:
+    """Its version cannot be asked for, so the files that its command names and its checkout's commit stand for it."""
+    recipe, versions = trainer.recipe, {}
+    for word in (word.rpartition("=")[2] for word in recipe.command):
+        with suppress(OSError, ValueError):
+            if word.endswith(_SOURCE_SUFFIXES):
+                versions[word] = hashlib.sha256(Path(word).read_bytes()).hexdigest()[:16]
+    if recipe.path:
+        with suppress(OSError):
+            commit = subprocess.run(["git", "-C", recipe.path, "rev-parse", "HEAD"], capture_output=True, text=True)
+            versions[str(recipe.path)] = commit.stdout.strip()
+    config = recipe.config and hashlib.sha256(recipe.config.encode()).hexdigest()[:16]
+    patterns = asdict(trainer.log_format)
+    return {"name": recipe.trainer, "command": list(recipe.command), "config": config, "versions": versions} | patterns
+
+
+@dataclass(frozen=True)
+class ExternalEngine:
+    job: Job
+    trainer: ExternalTrainer
+    settings: TrialSettings
+    attempts: Attempts
+
+    def run(self, order: Order, estimate: Estimate | None, folder: Path) -> Outcome:
+        hardware, recipe, settings, folder = self.job.hardware, self.trainer.recipe, self.settings, folder.absolute()
+        run = Run(self.job, order.layout, recipe, Rehearsal(settings.max_steps, folder))
+        script = TARGETS[recipe.trainer].render(run)
+        silence = _STEPS_OF_SILENCE * estimate.step_time if estimate else 0  # it shows no progress within a step
+        launch = Launch(
+            script=folder / _SCRIPT,
+            folder=folder,
+            ranks=hardware.world_size,
+            nodes=hardware.num_nodes,
+            on_gpus=hardware.device.kind == "cuda",
+            max_seconds=time_limit(estimate, settings),
+            stall_seconds=settings.stall_seconds or max(USUAL_STALL_SECONDS, silence),
+            needs=(recipe.path,) if recipe.path and recipe.path.exists() else (),
+        )
+        budget = budget_of(order, estimate, settings)
+        files = {_SCRIPT: script.text(), **script.files}
+        return self.attempts.run(order, launch, files, lambda: _Output(run, launch, self.trainer.log_format, budget))
+
+
+class _Output:
+    """Follows every node's log, since any rank may be the one that prints."""
+
+    def __init__(self, run: Run, launch: Launch, log_format: LogFormat, budget: Budget) -> None:
+        self._run, self._launch, self._format, self._budget = run, launch, log_format, budget
+        self._ranks_per_node = launch.ranks // launch.nodes
+        self._logs: dict[int, tuple[int, NodeLog]] = {}  # by node, with the file's inode
+        self._arrivals: list[float] = []
+        self._counted, self._stop_at = 0, float("inf")
+
+    def has_seen_enough(self) -> bool:
+        now = time.monotonic()
+        if self._read():
+            (self._launch.folder / HEARTBEAT_FILE).touch()
+        steps = self._steps()
+        if len(steps) > self._counted and (not self._arrivals or now - self._arrivals[-1] > steps[-1].seconds / 2):
+            self._arrivals.append(now)
+        self._counted = len(steps)
+        if self._complaint():
+            self._stop_at = min(self._stop_at, now + _OOM_SECONDS)
+        elif is_enough(steps, self._budget) and self._are_successive(steps, now):
+            self._stop_at = min(self._stop_at, now + _LINGER_SECONDS)
+        else:
+            self._stop_at = float("inf")
+        return now >= self._stop_at
+
+    def outcome(self, ending: Ending) -> Outcome:
+        while self._read(is_over=True):
+            pass
+        steps, launch = self._steps(), self._launch
+        if ending.reason == "timeout" and len(settled(steps)) >= FEWEST_TIMED_STEPS:
+            ending = Ending("stopped")
+        if failure := (ending.reason != "host_oom" and self._complaint()) or outcomes.from_ending(launch, ending):
+            return failure
+        if not steps:
+            words = outcomes.last_words(launch, 0)
+            return Outcome(Status.ERROR, f"it printed no line that engine.step_time_pattern matches. {words}".strip())
+        logs = [log for _, log in self._logs.values()]
+        return replace(
+            outcomes.from_steps(steps, self._budget),
+            allocated_bytes=round(max(log.allocated_bytes or 0 for log in logs)) or None,
+            device_bytes=round(max(log.device_bytes or 0 for log in logs)) or None,
+        )
+
+    def _read(self, is_over: bool = False) -> bool:
+        progress = False
+        for node in range(self._launch.nodes):
+            path = log_file(self._launch.folder, node)
+            try:
+                inode = path.stat().st_ino
+                if node not in self._logs or self._logs[node][0] != inode:  # Slurm has started the job again
+                    most = self._budget.max_steps * self._ranks_per_node
+                    self._logs[node] = inode, NodeLog(path, self._run.job, self._format, most)
+                progress |= self._logs[node][1].read_more(is_over)
+            except FileNotFoundError:
+                self._logs.pop(node, None)
+        return progress
+
+    def _steps(self) -> list[Step]:
+        """Of the rank that has reported the most, and among equals the slowest."""
+        reports = (steps for _, log in self._logs.values() for steps in log.steps_by_rank)
+        return max(reports, key=lambda steps: (len(steps), sum(step.seconds for step in steps)), default=[])
+
+    def _are_successive(self, steps: list[Step], now: float) -> bool:
+        """If every rank prints the first step, those lines agree well, and must not pass for a steady run."""
+        if self._ranks_per_node == 1 or len(steps) >= self._budget.max_steps * self._ranks_per_node:
+            return True
+        silence = _STEPS_OF_SILENCE * statistics.median(step.seconds for step in steps)
+        return len(self._arrivals) >= _FEWEST_ARRIVALS or now - self._arrivals[-1] > silence
+
+    def _complaint(self) -> Outcome | None:
+        """What the output shows to be wrong, however the process ends."""
+        asked = values_of(self._run)
+        for node, (_, log) in self._logs.items():
+            if log.out_of_memory:
+                return Outcome(log.out_of_memory[0], f"node {node}: {log.out_of_memory[1]}")
+            for knob, size in sorted(log.layouts):
+                if asked.get(knob, str(size)) != str(size):
+                    return Outcome(Status.ERROR, f"asked for {knob}={asked[knob]}, but it ran {knob}={size}")
+            if log.nonsense:
+                return Outcome(Status.ERROR, f"it printed {log.nonsense!r}, which holds no positive number")
+            if log.size > _LARGEST_LOG:
+                return Outcome(Status.ERROR, f"node {node} printed over {_LARGEST_LOG >> 30} GiB")
+        return None

@@ -1,0 +1,76 @@
+"""A trainer that hpsearch does not know: the user's command, told the layout by placeholders and variables."""
+
+import difflib
+import re
+from pathlib import Path
+
+from hpsearch.core.errors import InputError
+from hpsearch.exports.script import FURTHER_ARGUMENTS, MASTER_ADDR, MASTER_PORT, NODE_RANK, Script, Shell, quoted
+from hpsearch.exports.target import Run, Target, lacks_even_stages
+
+_PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}|(?<!\$)\{([a-z]\w*)\}")  # doubled braces stand for themselves
+_SET_WHEN_IT_RUNS = {"node_rank": NODE_RANK, "master_addr": MASTER_ADDR, "master_port": MASTER_PORT}
+
+
+def values_of(run: Run) -> dict[str, str]:
+    job, model, layout = run.job, run.job.model, run.layout
+    values = {
+        **{knob: getattr(layout, knob) for knob in ("tp", "pp", "dp", "vp", "cp", "ep", "mbs")},
+        "gbs": job.global_batch_size,
+        "micro_batches": run.micro_batches,
+        "act_ckpt_layers": layout.act_ckpt_layers,
+        "zero_stage": layout.zero_stage,
+        "sequence_parallel": int(layout.sequence_parallel),
+        "stage_layers": ",".join(map(str, layout.stage_layers)),
+        "num_nodes": job.hardware.num_nodes,
+        "gpus_per_node": job.hardware.gpus_per_node,
+        "world_size": job.hardware.world_size,
+        "precision": job.precision,
+        **{key: getattr(model, key) for key in ("num_layers", "hidden_size", "ffn_hidden_size", "num_heads")},
+        **{key: getattr(model, key) for key in ("num_kv_heads", "vocab_size", "seq_length")},
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def _render(run: Run) -> Script:
+    values = values_of(run)
+    trial = {"trial": "1", "max_steps": str(run.trial.steps), "log_dir": str(run.trial.folder)} if run.trial else {}
+    known = values | _SET_WHEN_IT_RUNS | {"python": run.recipe.python}
+    return Script(
+        words=[*(_filled(word, known) for word in run.recipe.command), FURTHER_ARGUMENTS],
+        environment={f"HPSEARCH_{name.upper()}": value for name, value in (values | trial).items()},
+        directory=Path.cwd(),
+    )
+
+
+def _filled(word: str, known: dict[str, str]) -> str:
+    pieces, end = [], 0
+    for match in _PLACEHOLDER.finditer(word):
+        if match[2] and match[2] not in known:
+            nearest = "".join(f" Did you mean {{{name}}}?" for name in difflib.get_close_matches(match[2], known, n=1))
+            raise InputError(
+                f"engine.command has {match[0]}, which is not a placeholder.{nearest} "
+                f"Write {{{match[0]}}} to keep it as text. Allowed: {', '.join(known)}."
+            )
+        pieces += [word[end : match.start()], known[match[2]] if match[2] else f"{{{match[1]}}}"]
+        end = match.end()
+    pieces.append(word[end:])
+    if any(isinstance(piece, Shell) for piece in pieces):
+        return Shell("".join(quoted(piece) for piece in pieces if piece))
+    return "".join(pieces)
+
+
+def _lacks(run: Run) -> str | None:
+    """A trainer that dropped the layers that are left over would win on speed."""
+    uneven = "stage_layers" not in run.recipe.knobs and lacks_even_stages(run.layout)
+    return f"{uneven}, unless engine.knobs has stage_layers" if uneven else None
+
+
+TARGET = Target(
+    name="your command",
+    version="",
+    profile="generic",
+    render=_render,
+    lacks=_lacks,
+    has_sequence_parallel=lambda job, recipe: "sequence_parallel" in recipe.knobs,
+)

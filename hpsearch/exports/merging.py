@@ -1,0 +1,110 @@
+"""Merges a layout into the user's own command, replacing what conflicts with it."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import PurePath
+
+from hpsearch.core.errors import InputError
+from hpsearch.core.hardware import Hardware
+from hpsearch.exports.script import MASTER_ADDR, MASTER_PORT, NODE_RANK, Shell
+
+Values = Mapping[str, object]
+
+_STARTERS = re.compile(r"torchrun|deepspeed|accelerate|python[\d.]*")
+_STARTER_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Command:
+    """The user's command, without the part that starts the ranks: that holds node counts, so it is written anew."""
+
+    wrapper: tuple[str, ...] = ()  # what comes before that part, such as `env A=1` or `nsys profile`
+    starter: str = ""
+    program: tuple[str, ...] = ()  # a script, or -m and a module
+    arguments: tuple[str, ...] = ()
+
+    def start(self, tool: str, *options: str) -> list[str]:
+        """The tool comes from the environment that their own starter came from."""
+        return [*self.wrapper, str(PurePath(self.starter).with_name(tool)) if self.starter else tool, *options]
+
+    def torchrun(self, hardware: Hardware) -> list[str]:
+        shape = ("--nnodes", str(hardware.num_nodes), "--nproc_per_node", str(hardware.gpus_per_node))
+        meeting = ("--node_rank", NODE_RANK, "--master_addr", MASTER_ADDR, "--master_port", MASTER_PORT)
+        return self.start("torchrun", *shape, *meeting)
+
+
+def split_command(words: Sequence[str]) -> Command:
+    if not words:
+        return Command()
+    for at, word in enumerate(words):
+        is_module = word in ("-m", "--module") and words[at + 1 : at + 2] and words[at + 1] not in _STARTER_MODULES
+        if is_module or (word.endswith(".py") and not word.startswith("-") and not _ASSIGNMENT.fullmatch(word)):
+            starters = [index for index in range(at) if _STARTERS.fullmatch(PurePath(words[index]).name)]
+            wrapper = tuple(words[: starters[0] if starters else at])
+            if any(PurePath(word).name in ("srun", "sbatch", "mpirun") for word in wrapper):
+                raise InputError("production.command is not allowed: leave out srun or mpirun, as hpsearch adds that.")
+            return Command(
+                wrapper=("env", *wrapper) if wrapper and _ASSIGNMENT.fullmatch(wrapper[0]) else wrapper,
+                starter=words[starters[0]] if starters else "",
+                program=("-m", words[at + 1]) if is_module else (word,),
+                arguments=tuple(words[at + 1 + bool(is_module) :]),
+            )
+    raise InputError("production.command is not allowed: it must name a Python script, or -m and a module.")
+
+
+def options_of(arguments: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """Of an argparse command line: each option's name, in dashes, and all its words."""
+    options: list[tuple[str, list[str]]] = [("", [])]
+    for word in arguments:
+        if word.startswith("--"):
+            options.append((word[2:].partition("=")[0].replace("_", "-"), []))
+        options[-1][1].append(word)
+    return options
+
+
+def option_values(arguments: Sequence[str]) -> dict[str, str]:
+    return {name: words[-1].rpartition("=")[2] for name, words in options_of(arguments) if name}
+
+
+def merge_options(arguments: Sequence[str], ours: Values, drop: str = "") -> list[str]:
+    """True is a switch; False and None remove an option, as does a name that matches `drop`."""
+    replaced = {name.replace("_", "-") for name in ours}
+    theirs = [
+        words for name, words in options_of(arguments) if not (name in replaced or (name and re.fullmatch(drop, name)))
+    ]
+    merged = [word for words in theirs for word in words]
+    for name, value in ours.items():
+        if value is not None and value is not False:
+            merged += [f"--{name}", *([] if value is True else [value if isinstance(value, Shell) else str(value)])]
+    return merged
+
+
+def override_values(arguments: Sequence[str]) -> dict[str, str]:
+    """Of a Hydra command line."""
+    return {word.partition("=")[0].lstrip("+~"): word.partition("=")[2] for word in arguments if word[:1] != "-"}
+
+
+def merge_overrides(arguments: Sequence[str], ours: Values, drop: str = "") -> list[str]:
+    """With ++, each of ours works whether the recipe has its key or not."""
+    keys = [word.partition("=")[0].lstrip("+~") for word in arguments]
+    theirs = [word for word, key in zip(arguments, keys, strict=True) if not (key in ours or re.fullmatch(drop, key))]
+    return [*theirs, *(f"++{key}={_in_hydra(value)}" for key, value in ours.items())]
+
+
+def changed_job(theirs: Mapping[str, object], ours: Values) -> list[str]:
+    """A layout is ours to replace. These values decide what the model learns, so the user must hear of a change."""
+    return [
+        f"your {name} of {theirs[name]} is replaced by {value}, which the search is for. "
+        "If yours is right, set it in train_settings and search again."
+        for name, value in ours.items()
+        if name in theirs and value is not None and str(theirs[name]) not in (str(value), "auto", "-1")
+    ]
+
+
+def _in_hydra(value: object) -> str:
+    if isinstance(value, str) and not re.fullmatch(r"[A-Za-z][\w-]*", value):
+        return "'" + value.replace("'", "\\'") + "'"
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

@@ -1,0 +1,55 @@
+"""A launch as a bash script, in which users' text stays text."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+class Shell(str):
+    """A word of ours that the shell is meant to expand. Every other word is quoted."""
+
+
+_STARTS_A_LINE = re.compile(r"--|[+~]*[\w.]+=|.*\.py$")
+
+FURTHER_ARGUMENTS = Shell('"$@"')
+NODE_RANK = Shell('"${NODE_RANK:-${SLURM_PROCID:-0}}"')
+MASTER_ADDR = Shell('"${MASTER_ADDR:-127.0.0.1}"')
+MASTER_PORT = Shell('"${MASTER_PORT:-29500}"')
+
+
+def quoted(word: str) -> str:
+    return word if isinstance(word, Shell) else shlex.quote(word)
+
+
+def beside_script(name: str) -> Shell:
+    return Shell(f'"$here"/{shlex.quote(name)}')
+
+
+@dataclass(frozen=True, kw_only=True)
+class Script:
+    words: Sequence[str]
+    environment: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)  # that lie beside it
+    directory: Path | None = None  # to run in
+    usage: str = ""  # what further arguments it needs
+    warnings: Sequence[str] = ()
+    on_every_node: bool = True  # false where it submits a job of its own
+
+    def text(self, heading: Sequence[str] = ()) -> str:
+        where = "Run it once on each node, with NODE_RANK and MASTER_ADDR set." if self.on_every_node else ""
+        remarks = [*heading, where, self.usage, *(f"Warning: {warning}" for warning in self.warnings)]
+        lines = [
+            "#!/usr/bin/env bash",
+            *(f"# {line}" for remark in remarks for line in remark.splitlines()),
+            "set -e",
+            *(['here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)'] if self.files else []),
+            *([f"cd {quoted(str(self.directory))}"] if self.directory else []),
+            *(f"export {name}={quoted(value)}" for name, value in self.environment.items()),
+        ]
+        command = "exec"
+        for previous, word in zip(["--", *self.words], self.words, strict=False):
+            starts_line = word is FURTHER_ARGUMENTS or _STARTS_A_LINE.match(word)
+            command += (" \\\n    " if starts_line and previous != "--" else " ") + quoted(word)
+        return "\n".join([*lines, command]) + "\n"

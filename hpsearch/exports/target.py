@@ -1,0 +1,72 @@
+"""What every production trainer states about itself."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from hpsearch.core.job import Job
+from hpsearch.core.layout import Layout
+from hpsearch.core.recipe import Recipe
+from hpsearch.exports.script import Script
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """What makes a run a trial: few steps, mock data, and nothing read or written of the user's."""
+
+    steps: int
+    folder: Path
+
+
+@dataclass(frozen=True)
+class Run:
+    job: Job
+    layout: Layout
+    recipe: Recipe
+    trial: Rehearsal | None = None
+
+    @property
+    def micro_batches(self) -> int:
+        return self.layout.micro_batches(self.job.global_batch_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    name: str
+    version: str  # that its files are for
+    profile: str  # its file of conf/trainer/
+    render: Callable[[Run], Script]
+    lacks: Callable[[Run], str | None]  # completes "it ...": why it cannot be told to run a layout
+    lacks_job: Callable[[Job, Recipe], str | None] = lambda job, recipe: None  # or any layout of a job
+    has_sequence_parallel: Callable[[Job, Recipe], bool] = lambda job, recipe: True
+    takes_config: bool = False
+
+    def refusal(self, recipe: Recipe, job: Job, layout: Layout) -> str | None:
+        if layout.sequence_parallel and not self.has_sequence_parallel(job, recipe):
+            return f"{self.name} has no sequence parallelism"
+        lack = self.lacks(Run(job, layout, recipe))
+        return lack and f"{self.name} {lack}"
+
+
+def lacks_even_stages(layout: Layout) -> str | None:
+    if len(set(layout.stage_layers)) > 1:
+        return f"cannot split {sum(layout.stage_layers)} layers unevenly, over {len(layout.stage_layers)} stages"
+    return None
+
+
+def checkpoint_interval(layout: Layout) -> int | None:
+    """For trainers that recompute every n-th layer: the n that gives each chunk this layout's count, if one does."""
+    count, longest = layout.act_ckpt_layers, max(layout.stage_layers)
+    if count >= longest:
+        return 1
+    return longest // count if count and longest % count == 0 and not lacks_even_stages(layout) else None
+
+
+def lacks_checkpoint_interval(layout: Layout) -> str | None:
+    if layout.act_ckpt_layers and not checkpoint_interval(layout):
+        return f"recomputes every n-th layer, which cannot make {layout.act_ckpt_layers} on each stage"
+    return None
+
+
+def lacks_axes(layout: Layout, *axes: str) -> str | None:
+    return next((f"has no {axis.upper()}" for axis in axes if getattr(layout, axis) > 1), None)

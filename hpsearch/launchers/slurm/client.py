@@ -1,0 +1,103 @@
+"""Slurm's commands, and patience with a controller that does not answer."""
+
+import os
+import re
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from hpsearch.core.errors import SchedulerError
+
+NO_ANSWER = re.compile(
+    "Unable to contact slurm controller|Socket timed out|Zero Bytes were transmitted|Connection refused"
+    "|Resource temporarily unavailable|backup controller in standby|Unable to confirm allocation.*(?:connect|timed)"
+)
+_PATIENCE_MINUTES = 10
+_COMMAND_SECONDS = 90
+_PAUSE_SECONDS = 2
+
+Answer = TypeVar("Answer")
+
+
+class NoAnswerError(SchedulerError):
+    """What was asked may or may not have been done."""
+
+
+class RefusalError(SchedulerError):
+    """In Slurm's own words."""
+
+
+@dataclass(frozen=True)
+class JobState:
+    id: str
+    state: str
+    reason: str  # why it is pending
+    restarts: int
+    seconds: float  # that it has run
+
+
+def call(*command: str, folder: Path | None = None, environment: dict[str, str] | None = None) -> str:
+    # Defaults such as SQUEUE_PARTITION or SCANCEL_INTERACTIVE would hide our jobs, or wait for an answer.
+    plain = {
+        name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))
+    }
+    try:
+        done = subprocess.run(
+            command,
+            cwd=folder,
+            env=environment or plain,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_COMMAND_SECONDS,
+            start_new_session=True,  # Ctrl-C must not cut a submission in half
+        )
+    except subprocess.TimeoutExpired:
+        raise NoAnswerError(f"{command[0]} did not answer in {_COMMAND_SECONDS} s") from None
+    except FileNotFoundError:
+        raise SchedulerError(f"{command[0]} is not on the PATH") from None
+    if done.returncode:
+        message = " ".join(done.stderr.split()) or f"{command[0]} exited with code {done.returncode}"
+        raise (NoAnswerError if NO_ANSWER.search(message) else RefusalError)(message)
+    return done.stdout
+
+
+def find_job(name: str) -> JobState | None:
+    """By name, which is known before the job exists. Slurm forgets a job minutes after it ends."""
+    fields = "JobID:|,State:|,RestartCnt:|,TimeUsed:|,Reason:"
+    lines = call(
+        "squeue", "--noheader", f"--user={os.getuid()}", "--states=all", f"--name={name}", f"--Format={fields}"
+    )
+    if not lines.strip():
+        return None
+    number, state, restarts, used, reason = (part.strip() for part in lines.splitlines()[0].split("|", 4))
+    return JobState(number, state.split()[0], reason, int(restarts), _seconds(used))
+
+
+def cancel(name: str) -> None:
+    call("scancel", f"--user={os.getuid()}", f"--name={name}")
+
+
+def patiently(ask: Callable[[], Answer], closing: threading.Event) -> Answer:
+    """Asks until Slurm answers, or has been silent for too long."""
+    until = time.monotonic() + _PATIENCE_MINUTES * 60
+    while not closing.is_set():
+        try:
+            return ask()
+        except NoAnswerError as error:
+            if time.monotonic() > until:
+                silence = f"Slurm has not answered for {_PATIENCE_MINUTES} minutes"
+                raise SchedulerError(f"{silence}: {error}. The same command resumes.") from None
+            closing.wait(_PAUSE_SECONDS)
+    raise RuntimeError("the launcher is closed")
+
+
+def _seconds(duration: str) -> float:
+    """Of [days-][hours:]minutes:seconds. Slurm prints INVALID where clocks disagree."""
+    parts = reversed(re.findall(r"\d+", duration))
+    return sum(int(part) * unit for part, unit in zip(parts, (1, 60, 3600, 86400), strict=False))

@@ -1,0 +1,35 @@
+"""Inside an allocation: each launch is an srun step, which needs no place in the queue."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from hpsearch.core.cluster import Cluster
+from hpsearch.launchers.launch import Ending, Launch, Launcher, Watcher
+from hpsearch.launchers.slurm.endings import read_ending
+from hpsearch.launchers.slurm.scripts import write_trial_scripts
+
+
+class StepLauncher:
+    """srun is a local process, so the local launcher watches it, and ends it if the controller is killed."""
+
+    def __init__(self, cluster: Cluster, local: Launcher) -> None:
+        # The controller may be a step itself, whose resources and CPU binding a trial must not be held to.
+        inherited = [name for name in os.environ if name.startswith(("SLURM_CPU_BIND", "SLURM_DISTRIBUTION"))]
+        self._cluster = replace(
+            cluster,
+            setup=(*(f"unset {name}" for name in inherited), *cluster.setup),
+            srun_options=("--overlap", *cluster.srun_options),
+        )
+        self._local = local
+
+    def can_rejoin(self, folder: Path) -> bool:
+        return False
+
+    def run(self, launch: Launch, watcher: Watcher | None = None) -> Ending:
+        script = write_trial_scripts(self._cluster, launch, "step")
+        srun = replace(launch, script=script, nodes=1, share_imports=False, environment=self._cluster.secrets)
+        ending = self._local.run(srun, watcher)
+        if ending.reason in ("failed", "host_oom"):
+            return replace(read_ending(launch.folder), seconds=ending.seconds)
+        return ending
