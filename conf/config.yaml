@@ -69,6 +69,10 @@ wandb:
   enable: false
   api_key_file: null
   project: null
+mlflow:
+  enable: false
+  tracking_uri: null       # MLFLOW_TRACKING_URI, or else a SQLite file in the results folder
+  experiment: null
 
 search_config:
   default_hardware: auto
@@ -125,24 +129,3 @@ search_config:
 
     output_top_n: 10
     logs: null             # the output folder, if not base_results_dir/<model>/<size>
-
-  inference_settings:
-    run:
-      model_type: null
-      model_train_name: null
-      gpus_per_node: auto
-      data_type: auto
-      time_limit: null
-      results_dir: null
-      tensor_parallel_sizes: auto
-      pipeline_parallel_sizes: auto
-      top_n: 10
-      max_latency_ms: null
-    benchmark:
-      input_len: 60
-      output_len: 20
-      batch_sizes: auto
-      beam_width: 1
-      topk: 1
-      topp: 0.0
-      triton_wait_time_s: null

@@ -117,6 +117,7 @@ def _sbatch_script(request: Request, export: _Export, root: Path) -> str:
         f"cd {shlex.quote(str(Path.cwd()))}",
         f'launch={shlex.quote(str(root / "production"))}/"$SLURM_JOB_ID"',
         'mkdir -p "$launch"',
+        "unset NODE_RANK  # each node takes its own from Slurm",
     ]
     for name, text in export.files.items():
         end = f"END_{hashlib.sha256(text.encode()).hexdigest()[:16]}"  # which the text cannot contain

@@ -25,6 +25,7 @@ from hpsearch.report.folder import ResultsFolder
 from hpsearch.report.progress import LiveProgress, slice_name
 from hpsearch.report.tables import write_failures, write_summary
 from hpsearch.report.terminal import say, show_evidence, show_files, show_job, show_ranking
+from hpsearch.report.trackers import Trackers
 from hpsearch.search.evidence import choose_evidence
 from hpsearch.search.identity import fingerprint, search_identity, trial_identity
 from hpsearch.search.loop import Search, as_predicted, device_hours, stored_trials
@@ -44,14 +45,14 @@ def run(request: Request, *, new_trials: bool = True) -> None:
     if needs_trials and not new_trials and not (folder.root / STORE_FILE).exists():
         raise InputError(f"action=report found no stored trials in {folder.root}. Run the search first.")
     show_job(request)
-    with folder.locked(), LocalLauncher() as local:
+    with folder.locked(), LocalLauncher() as local, Trackers(request, source) as trackers:
         store = Store(folder.root, trial_identity(identity))
         if needs_trials and not new_trials and not store.trials():
             raise InputError(f"action=report found no trials of this job in {folder.root}. Repeat its arguments.")
         request = with_own_rates(request, local if new_trials and needs_trials else None)
         plan = Plan(request.job, request.trainer, request.space)
         method = method_for(plan, source, request.strategy, request.search_limits.top_n)
-        session = _Session(request, plan, source, folder, identity)
+        session = _Session(request, plan, source, folder, identity, trackers)
         trials = stored_trials(store, method, retry_failed=request.retry_failed and new_trials)
         session.claim_outputs()
         if new_trials and plan.bases:
@@ -72,6 +73,7 @@ class _Session:
     source: Source
     folder: ResultsFolder
     identity: dict[str, Any]
+    trackers: Trackers
 
     def claim_outputs(self) -> None:
         folder = self.folder
@@ -93,7 +95,7 @@ class _Session:
                 logs /= f"run{earlier_runs + 1}"
             return engine.run(order, None if slicing else self.plan.estimate(layout), rejoining.pop(order, logs))
 
-        with LiveProgress(self.source) as progress:
+        with LiveProgress(self.source, self.trackers.add_trial) as progress:
             stop = Search(
                 method=method,
                 limits=request.search_limits,
@@ -121,6 +123,7 @@ class _Session:
                 say(f"Moved the earlier winner to {earlier}.")
             raise NoWinnerError(_why_no_winner(self.plan, ranking, folder, bool(untried)))
         write_summary(folder.summary, request, ranking.ranked)
+        self.trackers.add_ranking(folder.summary)
         engine = self.identity["engine"]
         write_optimal_config(
             folder.optimal_config, request, ranking.ranked[0], engine, fingerprint(self.identity), not untried

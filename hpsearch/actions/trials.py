@@ -8,12 +8,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from hpsearch.actions.engines import engine_for, identity_of
 from hpsearch.core.protocol import read_message
 from hpsearch.core.request import Request
 from hpsearch.core.trial import Order, Source
 from hpsearch.core.units import counted
-from hpsearch.engines import external, pytorch
-from hpsearch.engines.attempts import ORDER_FILE, Attempts, Engine
+from hpsearch.engines.attempts import ORDER_FILE, Engine
 from hpsearch.launchers.launch import Launcher
 from hpsearch.launchers.slurm.jobs import JobLauncher, cancel_left_over, left_over
 from hpsearch.launchers.slurm.steps import StepLauncher
@@ -30,7 +30,7 @@ def uses_slurm(request: Request, source: Source) -> bool:
 
 def engine_identity(request: Request, source: Source) -> dict[str, Any]:
     """With the surroundings that can change its speed."""
-    engine = external.identity(request.external) if request.external else pytorch.identity(request.trial_settings)
+    engine = identity_of(request)
     cluster = request.cluster
     surroundings: dict[str, Any] = {"environment": cluster.environment if source is not Source.TRACED else {}}
     if uses_slurm(request, source):
@@ -45,16 +45,13 @@ def engine_identity(request: Request, source: Source) -> dict[str, Any]:
 
 @contextmanager
 def open_engine(request: Request, source: Source, folder: ResultsFolder, local: Launcher) -> Iterator[Engine]:
-    job, cluster, settings, launcher = request.job, request.cluster, request.trial_settings, local
+    cluster, launcher = request.cluster, local
     with JobLauncher(cluster, say) as jobs:
         if uses_slurm(request, source):
             launcher = StepLauncher(cluster, local) if cluster.in_allocation else jobs
         else:
             cluster = replace(cluster, container=None)
-        if request.external:
-            yield external.ExternalEngine(job, request.external, settings, Attempts(launcher, cluster))
-        else:
-            yield pytorch.TorchEngine(job, source, settings, launcher, folder.compiled, cluster)
+        yield engine_for(request, source, launcher, cluster, folder.compiled)
 
 
 def jobs_to_rejoin(request: Request, source: Source, folder: ResultsFolder, fingerprint: str) -> dict[Order, Path]:

@@ -76,12 +76,15 @@ def load_settings(given: Given) -> Settings:
     layers: list[Tree] = [{group: read_option(group, str(choices[group]), group)} for group in ("cluster", "engine")]
     layers += [{"search_config": preset}, *theirs, {"search_config_value": value}]
     layers += [_nested(key, value) for key, value in given.values.items() if key not in _GROUPS]
-    tree |= legacy.DEFAULTS
+    tree = _merged(tree, read_yaml(CONF / "inference.yaml")) | legacy.DEFAULTS
     for layer in layers:
         if not isinstance(layer.get("hardware", {}), dict):
             layer["hardware"] = {"card": layer["hardware"]}
         tree = _merged(tree, layer)
     given.notes[:] = legacy.notes(layers)
+    tree["has_inference_settings"] = any(
+        isinstance(config := layer.get("search_config"), dict) and config.get("inference_settings") for layer in layers
+    )
     tree.pop("hydra", None)
     try:
         resolved = cast(Tree, OmegaConf.to_container(OmegaConf.create(_escaped(tree)), resolve=True))

@@ -23,7 +23,6 @@ _TOP_LEVEL = {
 _UNUSED = _TOP_LEVEL | {
     "search_config.train_settings.override_search_num_nodes": "trials use num_nodes",
     "search_config.inference_settings": "only training is searched",
-    "wandb": "trials are not sent to Weights & Biases",
 }
 DEFAULTS = dict.fromkeys(_TOP_LEVEL, ".")  # for the interpolations that name them
 _IN_NEMO = {

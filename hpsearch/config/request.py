@@ -8,6 +8,7 @@ from pathlib import Path
 from hpsearch.config.catalog import load_trainer
 from hpsearch.config.cluster import check_cluster, resolve_cluster
 from hpsearch.config.compose import Given
+from hpsearch.config.extras import resolve_trackers
 from hpsearch.config.hardware import resolve_hardware
 from hpsearch.config.legacy import with_custom_config
 from hpsearch.config.model import resolve_model, size_name_of, usual_batch
@@ -56,6 +57,7 @@ def build_request(settings: Settings, given: Given, machine: Machine) -> Request
         job=job,
         training_tokens=train.num_tokens_in_b * 1e9,
         trainer=trainer,
+        engine=settings.engine.name,
         external=external,
         production=production,
         production_time_limit=settings.production.time_limit,
@@ -77,6 +79,7 @@ def build_request(settings: Settings, given: Given, machine: Machine) -> Request
         search_limits=SearchLimits(
             top_n=train.output_top_n, max_trials=train.limit_search_runs, max_gpu_hours=train.max_gpu_hours
         ),
+        trackers=resolve_trackers(settings),
         arguments=given.repeatable,
         notes=tuple(notes),
     )

@@ -27,6 +27,7 @@ from hpsearch.config.fields import (
     Whole,
     Words,
 )
+from hpsearch.config.inference_settings import InferenceSettings
 from hpsearch.core.request import Mode, StrategyName
 from hpsearch.core.timing import FEWEST_TIMED_STEPS
 from hpsearch.core.units import Precision
@@ -81,34 +82,6 @@ class TrainSettings(Section):
     max_minutes_per_run: OrAuto[Amount]
     output_top_n: Size
     logs: Location | None
-
-
-class InferenceRun(Section):
-    model_type: Text | None
-    model_train_name: Text | None
-    gpus_per_node: OrAuto[Size]
-    data_type: OrAuto[AnyCase[Literal["fp32", "fp16", "bf16"]]]
-    time_limit: Duration | None
-    results_dir: Location | None
-    tensor_parallel_sizes: Many[Size]
-    pipeline_parallel_sizes: Many[Size]
-    top_n: Size
-    max_latency_ms: OrAuto[Annotated[float, Field(gt=0, le=1e9)]]
-
-
-class InferenceBenchmark(Section):
-    input_len: Length
-    output_len: Length
-    batch_sizes: Many[Size]
-    beam_width: Annotated[Size, Field(le=1024)]
-    topk: Annotated[Whole, Field(ge=0, le=2**24)]
-    topp: Annotated[float, Field(ge=0, le=1)]
-    triton_wait_time_s: Any
-
-
-class InferenceSettings(Section):
-    run: InferenceRun
-    benchmark: InferenceBenchmark
 
 
 class SearchConfig(Section):
@@ -172,6 +145,12 @@ class WandbSettings(Section):
     project: Text | None
 
 
+class MlflowSettings(Section):
+    enable: bool
+    tracking_uri: Text | None
+    experiment: Text | None
+
+
 class TrialsSection(Section):
     mode: AnyCase[Mode]
     stall_seconds: OrAuto[Amount]
@@ -197,4 +176,6 @@ class Settings(Section):
     container_mounts: Texts
     run_training_hp_search: bool
     run_inference_hp_search: OrAuto[bool]
+    has_inference_settings: bool  # no key: whether any file or argument gave one
     wandb: WandbSettings
+    mlflow: MlflowSettings

@@ -1,7 +1,7 @@
 """What the user asked for, validated."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -57,6 +57,13 @@ class SearchLimits:
     max_gpu_hours: float | None = None
 
 
+@dataclass(frozen=True)
+class Tracker:
+    name: Literal["wandb", "mlflow"]
+    project: str
+    environment: dict[str, str] = field(repr=False)  # for its client, and may hold a key
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     size_name: str  # "7b" of gpt3/7b
@@ -64,7 +71,8 @@ class Request:
     job: Job
     training_tokens: float
     trainer: Trainer
-    external: ExternalTrainer | None  # what trials run on, if not the built-in engine
+    engine: str
+    external: ExternalTrainer | None  # for an engine that runs none of our code
     production: Recipe | None
     production_time_limit: str | None
     space: Space
@@ -77,6 +85,7 @@ class Request:
     retry_failed: bool
     trial_settings: TrialSettings
     search_limits: SearchLimits
+    trackers: tuple[Tracker, ...]
     arguments: tuple[str, ...]  # that ask for all this again
     notes: tuple[str, ...]  # what was assumed on the user's behalf
 

@@ -38,7 +38,8 @@ def _render(run: Run) -> Script:
     known = values | _SET_WHEN_IT_RUNS | {"python": run.recipe.python}
     return Script(
         words=[*(_filled(word, known) for word in run.recipe.command), FURTHER_ARGUMENTS],
-        environment={f"HPSEARCH_{name.upper()}": value for name, value in (values | trial).items()},
+        environment={name.upper(): value for name, value in _SET_WHEN_IT_RUNS.items()}
+        | {f"HPSEARCH_{name.upper()}": value for name, value in (values | trial).items()},
         directory=Path.cwd(),
     )
 

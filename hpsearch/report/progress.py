@@ -1,6 +1,6 @@
 """A line for each finished trial, under which a terminal also shows what is running."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from rich.console import Console
@@ -18,8 +18,8 @@ def slice_name(layout: Layout) -> str:
 
 
 class LiveProgress:
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, on_trial: Callable[[int, Trial], None]) -> None:
+        self._source, self._on_trial = source, on_trial
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._spinner = Spinner("", console=self._console)
 
@@ -34,6 +34,7 @@ class LiveProgress:
         self._spinner.update(self._name(orders[0].layout) + (f" and {len(orders) - 1} more" if orders[1:] else ""))
 
     def finished(self, number: int, trial: Trial, results: Sequence[Result]) -> None:
+        self._on_trial(number, trial)
         result = next((result for result in results if result.layout == trial.layout), None)
         self._console.print(f"{number:>4}  {self._name(trial.layout):<38}  {_news(trial, result)}")
 

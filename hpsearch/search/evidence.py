@@ -13,8 +13,8 @@ _SAME_MEMORY = 1.03  # cards of one kind differ a little, with the driver and EC
 
 def choose_evidence(request: Request) -> tuple[Source, str]:
     """The source, and why it is that one."""
-    mode, cluster, external = request.mode, request.cluster, request.external
-    if external and mode in ("slice", "trace"):
+    mode, cluster, can_trace = request.mode, request.cluster, request.engine == "torch"
+    if not can_trace and mode in ("slice", "trace"):
         raise InputError(f"trials.mode={mode} is allowed only with engine=torch. Use trials.mode=auto.")
     if cluster.type == "local" or mode == "trace":
         source, why = choose_source(mode, request.job.hardware, request.machine)
@@ -27,10 +27,10 @@ def choose_evidence(request: Request) -> tuple[Source, str]:
         how = "as steps of this allocation" if cluster.in_allocation else "as sbatch jobs"
         source, why = Source.PROFILED if mode == "slice" else Source.MEASURED, f"Slurm runs the trials, {how}"
     lack = _why_no_trainer(request) if source is Source.MEASURED else why
-    if not external or not lack:
+    if can_trace or not lack:
         return source, why
     if mode == "full":
-        raise InputError(f"trials.mode=full cannot run {external.recipe.trainer}: {lack}.")
+        raise InputError(f"trials.mode=full cannot run engine={request.engine}: {lack}.")
     return Source.PREDICTED, lack
 
 

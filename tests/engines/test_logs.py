@@ -12,10 +12,10 @@ using world size: 8, data-parallel size: 2, context-parallel size: 1, hierarchic
 tensor-model-parallel size: 2, pipeline-model-parallel size: 2
  [2024-10-16 06:21:10] iteration        1/  500000 | consumed samples:          128 | elapsed time per iteration (ms): \
 9034.0 | loss scale: 4294967296.0 | number of skipped iterations:   1 | number of nan iterations:   0 |
-[Rank 0] (after 1 iterations) memory (MB) | allocated: 9.5 | max allocated: 99999.5 | reserved: 11.0 | max reserved: 11.0
+[Rank 0] (after 1 iterations) memory (MB) | allocated: 9.5 | max allocated: 99999.5 | reserved: 1.0 | max reserved: 1.0
  [2024-10-16 06:21:12] iteration        2/  500000 | consumed samples:          256 | elapsed time per iteration (ms): \
 2034.8 | learning rate: 4.000000E-07 | grad norm: 0.489 | number of skipped iterations:   0 |
-[Rank 4] (after 2 iterations) memory (MB) | allocated: 999.5 | max allocated: 2048.0 | reserved: 1126.0 | max reserved: 9
+[Rank 4] (after 2 iterations) memory (MB) | allocated: 999.5 | max allocated: 2048.0 | reserved: 1.0 | max reserved: 9.0
 """
 NEMO = "".join(
     f"\rEpoch 0: :  47%|████▋     | {shown}/15 [06:19<07:13, reduced_train_loss=11.50, global_step={step}, "

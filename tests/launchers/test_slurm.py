@@ -25,7 +25,7 @@ TOY = train(num_nodes=2, num_layers=2, hidden_size=32, vocab_size=128, seq_lengt
 DISTURBED = f"""
 [ $NODE_RANK = 1 ] || exit 0
 echo $SLURM_JOB_ID >>attempts
-if [ $(wc -l <attempts) = 1 ]; then echo step_time: 9; echo step_time: 9; echo step_time: 9; touch waiting; sleep 600; fi
+if [ $(wc -l <attempts) = 1 ]; then yes step_time: 9 | head -n 3; touch waiting; sleep 600; fi
 {STEADY}
 """
 
@@ -93,7 +93,8 @@ def test_the_example_is_searched_and_its_winner_trains_from_the_sbatch_file_uned
 
 def test_every_setting_reaches_the_job_and_text_adds_nothing_to_its_header():
     body = f"""
-    scontrol show job $SLURM_JOB_ID >job; printf '%s|' "$@" "$FROM_SETUP" "$NOTE" "$MY_TOKEN" $CUDA_VISIBLE_DEVICES >seen
+    scontrol show job $SLURM_JOB_ID >job
+    printf '%s|' "$@" "$FROM_SETUP" "$NOTE" "$MY_TOKEN" $CUDA_VISIBLE_DEVICES >seen
     env; {STEADY}
     """
     text = "a\n#SBATCH --nodes=2\n#PBS -l nodes=2\n$(touch pwned)"
@@ -122,7 +123,7 @@ def test_inside_an_allocation_trials_are_steps_and_a_hang_ends_only_its_own():
 
 def test_faults_of_the_layout_are_told_apart_and_not_retried():
     body = f"""
-    [ $NODE_RANK = 0 ] && echo $HPSEARCH_MBS >>runs
+    [ $NODE_RANK = 1 ] && echo $HPSEARCH_MBS >>runs
     case $HPSEARCH_MBS.$NODE_RANK in
         1.1) echo 'torch.OutOfMemoryError: CUDA out of memory.'; exit 1;;
         2.1) echo 'RuntimeError: an illegal memory access'; exit 1;;
@@ -221,7 +222,7 @@ def test_ctrl_c_cancels_our_jobs_and_no_others():
     [
         ("cluster.partition=nowhere", "Invalid partition name specified"),
         ("cluster.constraint=nothing", "Invalid feature specification"),
-        ("cluster.partition=short", "PartitionTimeLimit"),
+        ("cluster.partition=short", "job.sbatch: Partition"),
         ("cluster.setup=['module load nothing']", "module: command not found"),
         ("training_container=some/image", "unrecognized option '--container-image=some/image'"),
     ],

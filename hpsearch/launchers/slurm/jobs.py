@@ -116,7 +116,8 @@ class JobLauncher:
                 watchdog = watchdog or Watchdog(launch)
                 verdict = self._watch(launch, watcher, watchdog)
             elif job.state == "PENDING" and _NEVER_STARTS.fullmatch(job.reason):
-                raise SchedulerError(f"Slurm will never start {launch.folder / JOB_SCRIPT}: {job.reason}.")
+                refused = f"Slurm will never start {launch.folder / JOB_SCRIPT}: {job.reason}"
+                raise SchedulerError(f"{refused}. Check its partition, time limit and size.")
             else:
                 if job.state == "PENDING" and job.reason not in ("None", told):
                     self._tell(f"Job {job.id} is waiting: {(told := job.reason)}.")

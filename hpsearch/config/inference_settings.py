@@ -1,0 +1,35 @@
+"""The keys of search_config.inference_settings. Their defaults are in conf/inference.yaml."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from hpsearch.config.fields import AnyCase, Duration, Length, Location, Many, OrAuto, Section, Size, Text, Whole
+
+
+class InferenceRun(Section):
+    model_type: Text | None
+    model_train_name: Text | None
+    gpus_per_node: OrAuto[Size]
+    data_type: OrAuto[AnyCase[Literal["fp32", "fp16", "bf16"]]]
+    time_limit: Duration | None
+    results_dir: Location | None
+    tensor_parallel_sizes: Many[Size]
+    pipeline_parallel_sizes: Many[Size]
+    top_n: Size
+    max_latency_ms: OrAuto[Annotated[float, Field(gt=0, le=1e9)]]
+
+
+class InferenceBenchmark(Section):
+    input_len: Length
+    output_len: Length
+    batch_sizes: Many[Size]
+    beam_width: Annotated[Size, Field(le=1024)]
+    topk: Annotated[Whole, Field(ge=0, le=2**24)]
+    topp: Annotated[float, Field(ge=0, le=1)]
+    triton_wait_time_s: Any
+
+
+class InferenceSettings(Section):
+    run: InferenceRun
+    benchmark: InferenceBenchmark

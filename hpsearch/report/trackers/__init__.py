@@ -1,0 +1,116 @@
+"""Sends trials to Weights & Biases and MLflow. Each client has a process of its own, so none can hold up a search."""
+
+import csv
+import json
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Self
+
+from hpsearch.core.files import tail
+from hpsearch.core.request import Request, Tracker
+from hpsearch.core.secrets import mask_in_file, secret_values
+from hpsearch.core.trial import Source, Trial
+from hpsearch.core.units import GIB
+from hpsearch.launchers.launch import PACKAGE_ROOT
+from hpsearch.report.terminal import say
+
+PARTING_SECONDS = 30  # for all of them to send what is left
+
+
+class Trackers:
+    def __init__(self, request: Request, source: Source) -> None:
+        self._request, self._source = request, source
+        self._clients: list[_Client] = []
+
+    def __enter__(self) -> Self:
+        request, job = self._request, self._request.job
+        about = {"name": request.config_name("search"), "source": self._source, "engine": request.engine}
+        about |= {"global_batch_size": str(job.global_batch_size), "hardware": str(job.hardware)}
+        self._clients = [
+            _Client(tracker, request.folder.absolute() / "trackers", about) for tracker in request.trackers
+        ]
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> None:
+        until = time.monotonic() + (1 if kind is KeyboardInterrupt else PARTING_SECONDS)
+        for client in self._clients:
+            client.send(None)
+        for client in self._clients:
+            client.finish(until)
+
+    def add_trial(self, number: int, trial: Trial) -> None:
+        outcome = trial.outcome
+        readings = {
+            "step_time_s": outcome.step_time,
+            "peak_memory_gib": outcome.device_bytes and outcome.device_bytes / GIB,
+            "peak_allocated_gib": outcome.allocated_bytes and outcome.allocated_bytes / GIB,
+            **{f"gpu_{name}": value for name, value in (asdict(outcome.gpu) if outcome.gpu else {}).items()},
+        }
+        self._send(
+            {
+                "number": number,
+                "name": trial.layout.name,
+                "status": outcome.status,
+                "layout": {knob: value for knob, value in asdict(trial.layout).items() if knob != "stage_layers"},
+                "step_times": outcome.step_times,
+                "readings": {name: value for name, value in readings.items() if isinstance(value, int | float)},
+            }
+        )
+
+    def add_ranking(self, summary: Path) -> None:
+        with summary.open(newline="", encoding="utf-8") as file:
+            self._send({"table": list(csv.reader(file)), "path": str(summary.absolute())})
+
+    def _send(self, event: Mapping[str, Any]) -> None:
+        for client in self._clients:
+            client.send(event)
+
+
+class _Client:
+    def __init__(self, tracker: Tracker, folder: Path, about: Mapping[str, str]) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._tracker, self._log = tracker, folder / f"{tracker.name}.log"
+        self._events: queue.SimpleQueue[Mapping[str, Any] | None] = queue.SimpleQueue()
+        paths = os.pathsep.join([str(PACKAGE_ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__name__}.{tracker.name}"],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=os.environ | tracker.environment | {"PYTHONPATH": paths},
+                start_new_session=True,
+            )
+        threading.Thread(target=self._feed, daemon=True).start()
+        self.send({"project": tracker.project, "folder": str(folder), "about": about})
+
+    def send(self, event: Mapping[str, Any] | None) -> None:
+        self._events.put(event)
+
+    def finish(self, until: float) -> None:
+        try:
+            problem = self._process.wait(max(until - time.monotonic(), 0)) and "failed"
+        except subprocess.TimeoutExpired:
+            problem = "did not answer in time"
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, 9)
+        self._process.wait()
+        mask_in_file(self._log, secret_values(self._tracker.environment))
+        if problem:
+            words = tail(self._log, 300).strip().rpartition("\n")[2]
+            say(f"{self._tracker.name} {problem}, so it may lack trials. The files are whole. See {self._log}: {words}")
+
+    def _feed(self) -> None:
+        assert self._process.stdin
+        with suppress(OSError), self._process.stdin as pipe:
+            while (event := self._events.get()) is not None:
+                pipe.write(json.dumps(event).encode() + b"\n")
+                pipe.flush()
