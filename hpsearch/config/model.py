@@ -27,7 +27,9 @@ def resolve_model(family: str, train: TrainSettings, gpus: int, notes: list[str]
         raise InputError(f"{_TRAIN}hf_config is allowed only with search_config=hf/auto, not with a {family} preset.")
     given = {key: value for key in _SHAPE_KEYS if (value := getattr(train, key)) is not None}
     if train.vocab_file:
-        given["vocab_size"] = _vocabulary(train.vocab_file, train.vocab_size, notes)
+        given["vocab_size"] = tokens = vocabulary_size(f"{_TRAIN}vocab_file", train.vocab_file)
+        replaced = f", in place of vocab_size={train.vocab_size}" if train.vocab_size not in (None, tokens) else ""
+        notes.append(f"The vocabulary is the {tokens:,} tokens of {train.vocab_file}{replaced}.")
     if family == _FROM_CONFIG:
         shape = _shape_from_config(train, notes)
     else:
@@ -88,19 +90,6 @@ def _shape_from_config(train: TrainSettings, notes: list[str]) -> ModelSpec:
     if not train.hf_config:
         raise InputError(f"search_config=hf/auto needs {_TRAIN}hf_config: a hub name, a folder or a config.json.")
     return huggingface.read_model(train.hf_config, train.trust_remote_code, notes)
-
-
-def _vocabulary(file: str, stated: int | None, notes: list[str]) -> int:
-    """A stated size stands if it has room for every token, since tables are often padded."""
-    tokens = vocabulary_size(f"{_TRAIN}vocab_file", file)
-    if stated is not None and stated >= tokens:
-        notes.append(
-            f"vocab_size={stated} has room for the {tokens:,} tokens of {file}. Set it to auto to drop the rest."
-        )
-        return stated
-    replaced = f", not {stated:,}" if stated else ""
-    notes.append(f"The vocabulary has the {tokens:,} tokens of {file}{replaced}.")
-    return tokens
 
 
 def _reshaped(shape: ModelSpec, given: dict[str, int], notes: list[str]) -> ModelSpec:

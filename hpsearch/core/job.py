@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from hpsearch.core.hardware import Hardware
 from hpsearch.core.units import Precision
 
+LONGEST_DEFAULT_SEQUENCE = 4096  # for a model that comes from a config.json
+
 
 @dataclass(frozen=True, kw_only=True)
 class Inspected:

@@ -36,6 +36,7 @@ class TrialSpec:
         False  # without flash attention, grouped queries would take the kernel that keeps all scores
     )
     compile: bool = False
+    even_routing: bool = True  # a router that starts at random may favour a few experts, as no trained one does
     shortened_to: tuple[int, int] | None = None  # micro-batches of the two steps that stand in for a whole one
     trace_stage: int | None = None  # if set, one process stands in for this pipeline stage, on fake tensors
 

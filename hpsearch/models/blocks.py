@@ -66,7 +66,7 @@ class Block(ABC):
 @dataclass(frozen=True, kw_only=True)
 class Norm(Block):
     rms: bool
-    scales_in_fp32: bool = False  # rather than after casting back
+    saves_wide: bool = False  # spelled out, it saves as much as two fp32 copies: it scales in fp32, or keeps its input
     shares_input: bool = False  # with another norm, which saves it already
 
     def parameters(self, part: Slice) -> float:
@@ -80,7 +80,7 @@ class Norm(Block):
     def saved_bytes(self, part: Slice) -> float:
         if not self._is_spelled_out(part):
             return 0 if self.shares_input else self.residual_bytes(part)
-        return self._fp32_bytes(part) + (self._fp32_bytes(part) if self.scales_in_fp32 else self.residual_bytes(part))
+        return self._fp32_bytes(part) + (self._fp32_bytes(part) if self.saves_wide else self.residual_bytes(part))
 
     def scratch_bytes(self, part: Slice) -> float:
         return 5 * self._fp32_bytes(part) if self._is_spelled_out(part) else 2 * self.residual_bytes(part)
@@ -174,6 +174,7 @@ class Attention(_Branch):
     position_bias: bool = False  # a learned one, on the scores
     capped: bool = False
     has_flash_kernel: bool = True
+    rotates_views: bool = False  # of one fused projection, which its values then keep whole
 
     def parameters(self, part: Slice) -> float:
         query, key = self._widths(part)
@@ -211,6 +212,8 @@ class Attention(_Branch):
         plain_kernel = not part.trainer.flexible_attention and not self._is_flash(part)
         key = query if part.repeats_kv_heads or self._is_masked(part) or plain_kernel else key
         projections = 2 * (part.tokens(self.length) * query + part.tokens(self._key_length) * key) * part.element_bytes
+        if self.rotates_views and "rotary" not in part.trainer.fused:  # unrotated queries and keys, and a second output
+            projections += 3 * part.tokens(self.length) * query * part.element_bytes
         scores = 0 if part.selective_recompute else self._saved_score_bytes(part)
         inputs = self._saved_input_bytes(part) + sum(norm.saved_bytes(rows) for norm, rows in self._head_norms(part))
         if self.memory_length and part.sequence_parallel and part.trainer.keeps_gathered_inputs:
@@ -344,7 +347,7 @@ class Experts(Mlp):
         each = part.tokens(self.length) * self.per_token / held
         experts = self._body(part, each, held) if "experts" in part.trainer.fused else self._body(part, each) * held
         tokens = routed / self.per_token / self.hidden / part.element_bytes
-        routing = [
+        routing: list[Operation] = [
             Matmul(tokens, self.count, self.hidden, role="head"),
             Pointwise(4 * tokens * self.count, passes=(6, 6), kernels=(10, 6)),  # choosing, and counting for each
             Pointwise(routed, passes=(2, 3), kernels=(1, 2)),  # into the order of the experts

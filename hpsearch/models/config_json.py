@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hpsearch.core.errors import InputError
-from hpsearch.core.job import ModelSpec
+from hpsearch.core.job import LONGEST_DEFAULT_SEQUENCE, ModelSpec
 
-LONGEST_DEFAULT_SEQUENCE = 4096
 # As for the same keys on the command line, the limits lie far above real use.
 MOST_LAYERS, WIDEST, LARGEST = 10_000, 2**20, 2**24
 _FLAGS = {"true": True, "false": False, "1": True, "0": False}

@@ -14,9 +14,10 @@ class Style:
     bias: bool  # on every projection, unless the model says otherwise
     dropout: bool
     qkv_bias: bool = False  # on those three in any case
+    rotates_views: bool = False
     head_norms: bool = False
     norms_on_both_sides: bool = False  # of attention and of the MLP
-    scales_in_fp32: bool = False
+    norms_save_wide: bool = False
 
     def stack(self, model: ModelSpec) -> Architecture:
         length, hidden, kinds = model.seq_length, model.hidden_size, model.layer_kinds
@@ -32,7 +33,7 @@ class Style:
 
     def norm(self, model: ModelSpec) -> Norm:
         length, hidden = model.seq_length, model.hidden_size
-        return Norm(length=length, hidden=hidden, rms=self.rms_norm, scales_in_fp32=self.scales_in_fp32)
+        return Norm(length=length, hidden=hidden, rms=self.rms_norm, saves_wide=self.norms_save_wide)
 
     def attention(self, model: ModelSpec) -> Attention:
         bias = self.bias if model.attention_bias is None else model.attention_bias
@@ -43,6 +44,7 @@ class Style:
             kv_heads=model.num_kv_heads,
             head_dim=model.head_dim,
             rotary=self.rotary * model.rotary_share,
+            rotates_views=self.rotates_views,
             qkv_bias=bias or self.qkv_bias,
             bias=bias,
             dropout=self.dropout,

@@ -9,7 +9,7 @@ from hpsearch.models.decoder import MODERN, Style
 from hpsearch.models.family import Family
 
 _GELU = "gelu_pytorch_tanh"
-_STYLE = replace(MODERN, scales_in_fp32=True)
+_STYLE = replace(MODERN, norms_save_wide=True)
 
 
 def _read(config: ConfigJson, family: str = "gemma", kv_heads: int = 16) -> ModelSpec:

@@ -23,7 +23,7 @@ def _read(config: ConfigJson) -> ModelSpec:
 
 _20B = ModelSpec("gpt_neox", 44, 6144, 24576, 64, 64, 50432, 2048, tied_embeddings=False, gated_mlp=False)
 FAMILY = Family(
-    architecture=replace(CLASSIC, rotary=True, dropout=False).stack,
+    architecture=replace(CLASSIC, rotary=True, rotates_views=True, dropout=False).stack,
     shapes=(replace(_20B, parallel_residual=True, rotary_share=0.25),),
     model_type="gpt_neox",
     read=_read,

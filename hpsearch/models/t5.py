@@ -10,7 +10,7 @@ from hpsearch.models.config_json import MOST_LAYERS, WIDEST, ConfigJson
 from hpsearch.models.decoder import Style
 from hpsearch.models.family import Family, ungrouped_problem
 
-_STYLE = Style(rms_norm=True, rotary=False, bias=False, dropout=True)
+_STYLE = Style(rms_norm=True, rotary=False, bias=False, dropout=True, norms_save_wide=True)
 _INPUTS, _TARGETS = 512, 128  # of span corruption
 # Layers in each stack, hidden size, FFN size, heads and their size. All but the 4-, 24x1024- and 96-layer rows and
 # the first are bignlp-hp-tool's.

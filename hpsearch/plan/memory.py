@@ -123,10 +123,11 @@ class _Rank:
 
     def _activations(self, micro_batches: int) -> float:
         layout, stage = self.layout, self.stage
+        entry = stage.first * min(micro_batches, layout.pp) * self.pieces.embedding.saved
         if self.all_forward_first:
-            return micro_batches * (self._saved_by_chunk(stage.chunks[0]) + stage.last * self.pieces.head.saved)
+            return micro_batches * (self._saved_by_chunk(stage.chunks[0]) + stage.last * self.pieces.head.saved) + entry
         moments = in_flight(stage, min(micro_batches, 4 * layout.pp))
-        return max(sum(count * self._saved_by_chunk(chunk) for chunk, count in waiting) for waiting in moments)
+        return entry + max(sum(count * self._saved_by_chunk(chunk) for chunk, count in waiting) for waiting in moments)
 
     def _saved_by_chunk(self, chunk: Run) -> float:
         return self.pieces.saved(chunk, self.layout.act_ckpt_layers) + self.output
@@ -153,7 +154,7 @@ class _Rank:
             head = pieces.head
             # However uneven the chunks are, a loss finds a round of each earlier one waiting, and one of its own.
             earlier = layout.pp * sum(map(self._saved_by_chunk, stage.chunks[:-1]))
-            at_loss = earlier + self._saved_by_chunk(stage.chunks[-1])
+            at_loss = earlier + self._saved_by_chunk(stage.chunks[-1]) + stage.first * pieces.embedding.saved
             if self.all_forward_first:
                 at_loss = activations = activations - head.saved
             # Under ZeRO 3, a head that is no unit of its own has the top layer fetched behind it already.
@@ -197,8 +198,8 @@ class _Rank:
             yield *state(done, shared), activations, 0, finishing
 
         if stage.first:
-            # Unsharded, the two gradients of a tied table are added into a third.
-            looking_up = pieces.embedding.scratch + lingering * (1 if layout.tp > 1 else 2) + unit * sending
+            # The two gradients of a tied table are added into a third.
+            looking_up = pieces.embedding.scratch + 2 * lingering + unit * sending
             yield *state(done, table), activations, 0, looking_up
             done += pieces.embedding.parameters
             yield *state(done, 0), activations, 0, table * (sending + self._while_reducing(backward, after))
@@ -224,5 +225,5 @@ class _Rank:
             return self.spare, self.parameters * self.gradient / self.shards, 0, 0, updating
         # A pipeline's units are reduced one by one: each frees its weights, and copies its gradients into a buffer.
         copy, table = 4 - self.element, pieces.table * (self.stage.first or self.stage.last)
-        shard = 4 / self.shards if self.shards > 1 and not self.tied else 0
+        shard = 4 / self.shards if self.shards > 1 else 0
         return weights, gradients, 0, 0, max(updating, pieces.largest_layer * copy, table * (copy + shard))

@@ -19,17 +19,24 @@ class Optimizer:
     """Works on local tensors, so one fused kernel serves parameters that live on different meshes."""
 
     def __init__(
-        self, parameters: Sequence[nn.Parameter], tied: Collection[nn.Parameter], stage_ranks: int, scale_loss: bool
+        self,
+        parameters: Sequence[nn.Parameter],
+        tied: Collection[nn.Parameter],
+        stage_ranks: int,
+        scale_loss: bool,
+        experts: Collection[nn.Parameter] = (),
+        ep: int = 1,
     ) -> None:
-        self._parameters = parameters
+        """`experts` are those of the parameters that only every `ep`-th replica has."""
+        self._parameters, self._experts, self._ep = parameters, experts, ep
         self._shards = [local(parameter.detach()) for parameter in parameters]
         self._adamw = torch.optim.AdamW(self._shards, lr=LEARNING_RATE, fused=True)
         device = self._shards[0].device
         self._scale_loss = scale_loss
         self.loss_scale = torch.full((), _FIRST_LOSS_SCALE if scale_loss else 1.0, device=device)
         # An element that several ranks hold must count once in the global norm.
-        tied_ids = {id(parameter) for parameter in tied}
-        shares = [_shard_count(p) / stage_ranks / (2 if id(p) in tied_ids else 1) for p in parameters]
+        holders = dict.fromkeys(map(id, tied), 2 * stage_ranks) | dict.fromkeys(map(id, experts), stage_ranks // ep)
+        shares = [_shard_count(parameter) / holders.get(id(parameter), stage_ranks) for parameter in parameters]
         self._norm_shares = torch.tensor(shares, device=device)
         # Made now rather than in the first update, so that the first step already has the peak memory of every step.
         for shard in self._shards:
@@ -42,10 +49,13 @@ class Optimizer:
     @torch.no_grad()
     def step(self, micro_batches: int) -> torch.Tensor:
         """Applies the summed gradients unless they overflowed. Returns the norm of their mean, before clipping."""
+        if self._experts and self._ep > 1:  # each served so many replicas, and was averaged only with its copies
+            torch._foreach_div_([local(weight.grad) for weight in self._experts if weight.grad is not None], self._ep)
         gradients = []
         for parameter, shard in zip(self._parameters, self._shards, strict=True):
-            assert parameter.grad is not None
-            shard.grad, parameter.grad = local(parameter.grad), None
+            # A model of no known family may have parameters that it does not use.
+            shard.grad = torch.zeros_like(shard) if parameter.grad is None else local(parameter.grad)
+            parameter.grad = None
             gradients.append(shard.grad)
         squares = (torch.stack(torch._foreach_norm(gradients)).square() * self._norm_shares).sum()
         dist.all_reduce(squares)

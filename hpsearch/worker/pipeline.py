@@ -82,7 +82,7 @@ class _Stage(PipelineStage):
         send: Callable[[list[dist.P2POp]], list[dist.P2POp]],
     ) -> None:
         # Only what crosses ranks is checked against these, so they need not describe token ids or the loss.
-        super().__init__(chunk, chunk.index, chunk_count, device, boundary, boundary, group=group)
+        super().__init__(chunk, chunk.span.index, chunk_count, device, boundary, boundary, group=group)
         self._boundary = boundary
         self._send = send
 

@@ -1,6 +1,8 @@
-"""Applies tensor parallelism, checkpointing and data parallelism to a chunk that has no memory yet."""
+"""Applies expert and tensor parallelism, checkpointing and data parallelism to a chunk that has no memory yet."""
 
 import math
+from collections.abc import Callable
+from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
 
@@ -19,61 +21,68 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from hpsearch.core.job import ModelSpec
-from hpsearch.core.layout import Layout
-from hpsearch.core.protocol import TrialSpec
 from hpsearch.worker.chunk import Chunk, local
 from hpsearch.worker.devices import DTYPES
-from hpsearch.worker.families.parts import LayerPlan
+from hpsearch.worker.experts import Mixture
 
 
-def shard(chunk: Chunk, plan: LayerPlan, spec: TrialSpec, mesh: DeviceMesh) -> None:
-    layout, tied = spec.layout, spec.model.tied_embeddings
+def shard(chunk: Chunk, mesh: DeviceMesh, experts_mesh: DeviceMesh) -> None:
+    """Both meshes have the dimensions "dp" and "tp". Under EP that of the experts has "ep" too, and a shorter "dp"."""
+    spec, layout = chunk.spec, chunk.spec.layout
+    shared_out = mixtures_of(chunk) if layout.ep > 1 else []
+    for mixture in shared_out:
+        mixture.share_out(experts_mesh["ep"])
     if layout.tp > 1:
-        _split_tensors(chunk, plan, mesh["tp"], layout)
-    if tied and chunk.embedding is not None and chunk.head is not None:
-        chunk.head.weight = chunk.embedding.weight  # only now: sharding replaces parameters, which unties them
-    for number in list(chunk.layers)[: layout.act_ckpt_layers]:
-        chunk.layers[number] = checkpoint_wrapper(chunk.layers[number], preserve_rng_state=False)
+        _split_tensors(chunk, mesh["tp"], experts_mesh["tp"])
+    if spec.model.tied_embeddings and len(chunk.tables) == 2:
+        embedding, head = chunk.tables
+        head.weight = embedding.weight  # only now: sharding replaces parameters, which unties them
+    for path in list(chunk.layer_paths.values())[: layout.act_ckpt_layers]:
+        chunk.set_submodule(path, checkpoint_wrapper(chunk.get_submodule(path), preserve_rng_state=False))
     if spec.compile:
-        for layer in chunk.layers.values():  # they are all alike, so one compilation serves them all
+        for layer in chunk.layers:  # one compilation serves all that are alike
             layer.compile()
-    _split_data(chunk, mesh["dp"], layout.zero_stage, DTYPES[spec.precision], tied)
+    for mixture in shared_out:
+        _split_data(mixture.experts, experts_mesh["dp"], chunk)
+    # Tied tables must share a unit, so they stay with the chunk itself.
+    for unit in (*chunk.layers, *([] if spec.model.tied_embeddings else chunk.tables), chunk):
+        _split_data(unit, mesh["dp"], chunk)
 
 
-def boundary_shape(model: ModelSpec, layout: Layout) -> tuple[int, ...]:
-    """Of what one rank passes from layer to layer."""
-    if layout.tp == 1:
-        return layout.mbs, model.seq_length, model.hidden_size
-    return layout.mbs * model.seq_length // (layout.tp if layout.sequence_parallel else 1), model.hidden_size
+def mixtures_of(chunk: Chunk) -> list[Mixture]:
+    return [module for module in chunk.modules() if isinstance(module, Mixture)]
 
 
-def _split_tensors(chunk: Chunk, plan: LayerPlan, mesh: DeviceMesh, layout: Layout) -> None:
-    """Between blocks, tokens are rows of one matrix. Collectives split that without the copies that a batch needs."""
+def _split_tensors(chunk: Chunk, mesh: DeviceMesh, experts_mesh: DeviceMesh) -> None:
+    layout, plan = chunk.spec.layout, chunk.plan
     between_blocks: Placement = Shard(0) if layout.sequence_parallel else Replicate()
 
-    def apply(module: nn.Module | None, style: ParallelStyle | dict[str, ParallelStyle]) -> None:
-        if module is not None:
-            parallelize_module(module, mesh, style, src_data_rank=None)
+    def apply(modules: list[nn.Module], style: Callable[[], ParallelStyle]) -> None:
+        for module in modules:
+            parallelize_module(module, mesh, style(), src_data_rank=None)
 
-    if chunk.embedding is not None:
-        chunk.embedding = _ShardedTable(chunk.embedding, mesh, between_blocks)
-    if chunk.positions is not None:
-        chunk.positions = _ShardedTable(chunk.positions, mesh, between_blocks)
-    for layer in chunk.layers.values():
-        for name in plan.blocks:
-            gather = partial(_gather_input, mesh, between_blocks, layout.mbs)
-            layer.get_submodule(name).register_forward_pre_hook(gather, with_kwargs=True)
-        for name in plan.rows:
-            layer.get_submodule(name).register_forward_pre_hook(lambda module, args: args[0].flatten(0, 1))
-        apply(layer, {name: ColwiseParallel() for name in plan.columns})
-        apply(layer, {name: RowwiseParallel(output_layouts=between_blocks) for name in plan.rows})
-        if layout.sequence_parallel:
-            apply(layer, {name: SequenceParallel(sequence_dim=0) for name in plan.norms})
+    def in_layers(patterns: tuple[str, ...]) -> list[nn.Module]:
+        named = (pair for layer in chunk.layers for pair in layer.named_modules())
+        return [module for name, module in named if any(fnmatchcase(name, pattern) for pattern in patterns)]
+
+    for path in filter(None, [chunk.embedding_path, chunk.positions_path] * chunk.span.first):
+        chunk.set_submodule(path, _ShardedTable(chunk.get_submodule(path), mesh, between_blocks))
+    apply([chunk.get_submodule(path) for path in chunk.by_head_paths()], ColwiseParallel)
+    for block in in_layers(plan.blocks):
+        block.register_forward_pre_hook(partial(_gather_inputs, mesh, between_blocks, layout.mbs), with_kwargs=True)
+    for row in in_layers(plan.rows):
+        row.register_forward_pre_hook(lambda module, args: args[0].flatten(0, 1))
+    apply(in_layers(plan.columns), ColwiseParallel)
+    apply(in_layers(plan.rows), partial(RowwiseParallel, output_layouts=between_blocks))
+    for mixture in mixtures_of(chunk):
+        mixture.split_tensors(mesh, experts_mesh, between_blocks)
+    # Every rank has the weights of these, and applies them to rows of its own, so their gradients must be summed.
+    on_own_rows = in_layers(plan.head_norms)
     if layout.sequence_parallel:
-        apply(chunk.norm, SequenceParallel(sequence_dim=0))
-    # The logits stay sharded by vocabulary, for loss_parallel.
-    apply(chunk.head, ColwiseParallel(input_layouts=between_blocks, use_local_output=False))
+        on_own_rows += [*in_layers(plan.norms), *map(chunk.get_submodule, chunk.tokenwise_paths)]
+    apply(on_own_rows, partial(SequenceParallel, sequence_dim=0, use_local_output=True))
+    if chunk.span.last:  # the logits stay sharded by vocabulary, for loss_parallel
+        apply(chunk.tables[-1:], partial(ColwiseParallel, input_layouts=between_blocks, use_local_output=False))
 
 
 class _ShardedTable(nn.Module):
@@ -94,25 +103,27 @@ class _ShardedTable(nn.Module):
         return parts.redistribute(placements=[self._output]).to_local()
 
 
-def _gather_input(
+def _gather_inputs(
     mesh: DeviceMesh, placement: Placement, mbs: int, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Replicates a block's input once, so that its projections share one collective in each direction."""
-    hidden = args[0] if args else kwargs.pop("hidden_states")
-    if not isinstance(hidden, DTensor):
-        hidden = DTensor.from_local(hidden, mesh, [placement], run_check=False)
-    return (hidden.redistribute(placements=[Replicate()]).view(mbs, -1, hidden.shape[-1]), *args[1:]), kwargs
+    """Replicates a block's inputs once, so that its projections share one collective in each direction."""
+
+    def gathered(rows: torch.Tensor) -> torch.Tensor:
+        whole = DTensor.from_local(rows, mesh, [placement], run_check=False).redistribute(placements=[Replicate()])
+        return whole.view(mbs, -1, rows.shape[-1])
+
+    if kwargs.get("key_value_states") is not None:  # what cross-attention attends to
+        kwargs["key_value_states"] = gathered(kwargs["key_value_states"])
+    return (gathered(args[0] if args else kwargs.pop("hidden_states")), *args[1:]), kwargs
 
 
-def _split_data(chunk: Chunk, mesh: DeviceMesh, zero_stage: int, dtype: torch.dtype, tied: bool) -> None:
-    """Even a lone replica is wrapped: the wrapper is what computes in `dtype` over fp32 master weights."""
+def _split_data(unit: nn.Module, mesh: DeviceMesh, chunk: Chunk) -> None:
+    """Even a lone replica is wrapped: the wrapper is what computes in a narrow type over fp32 master weights."""
+    dtype, zero_stage = DTYPES[chunk.spec.precision], chunk.spec.layout.zero_stage
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    # Tied tables must share a unit, so they stay with the chunk itself.
-    tables = [] if tied else [table for table in (chunk.embedding, chunk.head) if table is not None]
-    for unit in (*chunk.layers.values(), *tables, chunk):
-        if zero_stage == 0:
-            replicate(unit, mesh=mesh, mp_policy=policy)
-        else:
-            # What the backward pass needs first is not worth freeing.
-            reshard = zero_stage == 3 and unit is not chunk and unit is not chunk.head
-            fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)
+    if zero_stage == 0:
+        replicate(unit, mesh=mesh, mp_policy=policy)
+    else:
+        needed_first = [chunk, *chunk.tables[-1:] * chunk.span.last]  # by the backward pass, so not worth freeing
+        reshard = zero_stage == 3 and unit not in needed_first
+        fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard)

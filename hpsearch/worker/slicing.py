@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -15,12 +16,12 @@ from torch.distributed.tensor.parallel import loss_parallel
 from hpsearch.core.protocol import RankReport, TrialSpec
 from hpsearch.core.timing import Step, settled_median, time_steps
 from hpsearch.core.trial import PieceTimes, Status
-from hpsearch.worker.chunk import Chunk, local
+from hpsearch.worker.chunk import Span, local
 from hpsearch.worker.devices import DTYPES, Cpu, Cuda, open_device
-from hpsearch.worker.families import build_parts
+from hpsearch.worker.families import family_of
 from hpsearch.worker.group import stand_in_for
 from hpsearch.worker.optimizer import Optimizer
-from hpsearch.worker.sharding import boundary_shape, shard
+from hpsearch.worker.sharding import shard
 from hpsearch.worker.weights import materialize
 
 _PASSES = 2  # between two synchronisations, so that the host can run ahead as it does in a real step
@@ -38,53 +39,65 @@ def measure_slice(spec: TrialSpec, on_progress: Callable[[], None]) -> RankRepor
     host = open_device(spec.device)
     host.limit_memory(spec.memory_bytes)
     stand_in_for(0, spec.layout)
-    mesh = init_device_mesh(host.device.type, (1, spec.layout.tp), mesh_dim_names=("dp", "tp"))
-    (layers,) = spec.layout.stage_layers
-    # Four pieces share the time, and each round of a piece runs more passes than the one that it reports.
-    budget = replace(spec.budget, max_seconds=spec.budget.max_seconds / 4 / (_PASSES + 3))
+    mesh = init_device_mesh(host.device.type, (1, spec.layout.ep, spec.layout.tp), mesh_dim_names=("dp", "ep", "tp"))
+    (most_layers,) = spec.layout.stage_layers
+    kinds = spec.model.layer_kinds
+    runs = [_first_run(kinds, kind, most_layers) for kind in range(max(kinds) + 1)]
+    # The pieces share the time, and each round of a piece runs more passes than the one that it reports.
+    budget = replace(spec.budget, max_seconds=spec.budget.max_seconds / (2 + 2 * len(runs)) / (_PASSES + 3))
 
-    def timed(index: int, checkpointed: int = 0) -> _Timing:
-        layout = replace(spec.layout, stage_layers=(0, layers, 0), act_ckpt_layers=checkpointed)
-        piece = replace(spec, layout=layout, budget=budget, model=replace(spec.model, num_layers=layers))
+    def timed(span: Span, checkpointed: bool = False) -> _Timing:
+        layout = replace(spec.layout, act_ckpt_layers=checkpointed * len(span.layers))
         gc.collect()  # FSDP's cycles would keep the previous piece
         with loss_parallel() if layout.tp > 1 else nullcontext():
-            return _time_chunk(piece, index, mesh, host, on_progress)
+            return _time_chunk(replace(spec, layout=layout, budget=budget), span, mesh, host, on_progress)
+
+    def timed_layers(run: range) -> tuple[_Timing, tuple[float, float]]:
+        plain, checkpointed = (timed(Span(1, run, first=False, last=False), marked) for marked in (False, True))
+        return plain, (plain.micro_batch / len(run), max(checkpointed.micro_batch, plain.micro_batch) / len(run))
 
     with host.watching_sensors():
-        embedding, plain, checkpointed, head = timed(0), timed(1), timed(1, checkpointed=layers), timed(2)
+        embedding = timed(Span(0, range(0), first=True, last=False))
+        (plain, seconds), *others = map(timed_layers, runs)
+        head = timed(Span(2, range(0), first=False, last=True))
     pieces = PieceTimes(
         embedding=embedding.micro_batch,
-        layer=plain.micro_batch / layers,
-        checkpointed_layer=max(checkpointed.micro_batch, plain.micro_batch) / layers,
+        layer=seconds[0],
+        checkpointed_layer=seconds[1],
+        other_layers=tuple(pair for _, pair in others),
         head=head.micro_batch,
         handling_per_parameter=plain.handling / plain.parameters,
         update_per_parameter=plain.update / plain.parameters,
     )
-    return RankReport(
-        status=Status.OK, layout=replace(spec.layout, tp=mesh.size(1)), pieces=pieces, gpu=host.readings()
-    )
+    _, ep, tp = mesh.shape
+    return RankReport(status=Status.OK, layout=replace(spec.layout, tp=tp, ep=ep), pieces=pieces, gpu=host.readings())
+
+
+def _first_run(kinds: tuple[int, ...], kind: int, most: int) -> range:
+    """Consecutive layers of one kind."""
+    start = kinds.index(kind)
+    return range(start, start + len(list(takewhile(kind.__eq__, kinds[start : start + most]))))
 
 
 def _time_chunk(
-    spec: TrialSpec, index: int, mesh: DeviceMesh, host: Cpu | Cuda, on_progress: Callable[[], None]
+    spec: TrialSpec, span: Span, mesh: DeviceMesh, host: Cpu | Cuda, on_progress: Callable[[], None]
 ) -> _Timing:
     model, layout, device, dtype = spec.model, spec.layout, host.device, DTYPES[spec.precision]
-    with torch.device("meta"):
-        parts = build_parts(spec)
-    chunk = Chunk(parts, layout, index, device)
-    shard(chunk, parts.plan, spec, mesh)
-    materialize(chunk, device, model.tied_embeddings)
+    family = family_of(model)
+    chunk = family(family.build(spec), spec, span, device)
+    shard(chunk, mesh, mesh)
+    materialize(chunk, device)
+    hidden = torch.randn(chunk.boundary_shape, dtype=dtype, device=device)
     assert isinstance(chunk, FSDPModule)
     parameters = list(chunk.parameters())
     optimizer = Optimizer(parameters, tied=[], stage_ranks=layout.tp, scale_loss=False)
-    tokens = torch.randint(model.vocab_size, (layout.mbs, model.seq_length), device=device)
-    hidden = torch.randn(boundary_shape(model, layout), dtype=dtype, device=device)
+    tokens, labels = (torch.randint(model.vocab_size, (layout.mbs, model.lengths[at]), device=device) for at in (0, -1))
 
     def run(passes: int, ends_step: bool) -> None:
         chunk.set_requires_gradient_sync(ends_step)
         chunk.set_reshard_after_backward(ends_step)
         for _ in range(passes):
-            output = chunk(hidden.detach().requires_grad_() if index else tokens, labels=tokens)
+            output = chunk(tokens if span.first else hidden.detach().requires_grad_(), labels=labels)
             output.backward(hidden if output.ndim else None)
 
     def seconds(work: Callable[[], object]) -> float:

@@ -16,12 +16,12 @@ from torch.distributed.tensor.parallel import loss_parallel
 
 from hpsearch.core.layout import Layout
 from hpsearch.core.protocol import TrialSpec
-from hpsearch.worker.chunk import Chunk, local
+from hpsearch.worker.chunk import Span, local
 from hpsearch.worker.devices import DTYPES
-from hpsearch.worker.families import build_parts
+from hpsearch.worker.families import family_of
 from hpsearch.worker.optimizer import Optimizer
 from hpsearch.worker.pipeline import Pipeline
-from hpsearch.worker.sharding import boundary_shape, shard
+from hpsearch.worker.sharding import mixtures_of, shard
 from hpsearch.worker.weights import materialize
 
 # It warns of changing such a view in place, which nothing here does.
@@ -40,27 +40,34 @@ class Training:
         self._seen_mbs = 0
         self._tie_group = _first_and_last_stage(self.mesh) if model.tied_embeddings and layout.pp > 1 else None
 
+        experts_mesh, groups = self.mesh, self.mesh.get_all_groups()
+        if layout.ep > 1:
+            split = (layout.pp, sizes[1] // layout.ep, layout.ep, layout.tp)
+            experts_mesh = init_device_mesh(device.type, split, mesh_dim_names=("pp", "dp", "ep", "tp"))
+            groups += [experts_mesh.get_group("dp"), experts_mesh.get_group("ep")]
+
         # NCCL takes its buffers on a group's first use. In mid-step, torch's cache might have left it no room.
-        for group in filter(None, [*self.mesh.get_all_groups(), self._tie_group]):
+        for group in filter(None, [*groups, self._tie_group]):
             dist.all_reduce(torch.zeros(1, device=device), group=group)
 
-        with torch.device("meta"):
-            parts = build_parts(spec)
-        indices = range(self._stage, len(layout.stage_layers), layout.pp)
-        self.chunks = [Chunk(parts, layout, index, device) for index in indices]
+        family = family_of(model)
+        whole, indices = family.build(spec), range(self._stage, len(layout.stage_layers), layout.pp)
+        self.chunks = [family(whole, spec, Span.of(layout.stage_layers, index), device) for index in indices]
         for chunk in self.chunks:
-            shard(chunk, parts.plan, spec, self.mesh)
+            shard(chunk, self.mesh, experts_mesh)
             chunk.register_forward_pre_hook(self._observe, with_kwargs=True)
 
     def materialize(self) -> None:
         """Gives memory and values to this rank's shards, and to nothing else."""
-        layout, model = self._spec.layout, self._spec.model
+        layout = self._spec.layout
         for chunk in self.chunks:
-            materialize(chunk, self._device, model.tied_embeddings)
-        tables = [table for chunk in self.chunks for table in (chunk.embedding, chunk.head) if table is not None]
-        self._tied = [next(table.parameters()) for table in tables] if self._tie_group else []
+            materialize(chunk, self._device)
+        tables = [table for chunk in self.chunks for table in chunk.tables]
+        self._tied = [table.get_parameter("weight") for table in tables] if self._tie_group else []
         parameters = [parameter for chunk in self.chunks for parameter in chunk.parameters()]
-        self._optimizer = Optimizer(parameters, self._tied, layout.dp * layout.tp, self._spec.precision == "fp16")
+        experts = [weight for chunk in self.chunks for one in mixtures_of(chunk) for weight in one.experts.parameters()]
+        scale_loss = self._spec.precision == "fp16"
+        self._optimizer = Optimizer(parameters, self._tied, layout.dp * layout.tp, scale_loss, experts, layout.ep)
 
     def prepare(self, micro_batches: int) -> None:
         """Works out the schedule for steps of this length, which is no part of their time."""
@@ -80,22 +87,24 @@ class Training:
         return losses, self._optimizer.step(micro_batches)
 
     def batch(self, number: int, micro_batches: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """This replica's synthetic tokens for one step, and the token that follows each."""
+        """This replica's synthetic tokens for one step, and its labels: the token after each, or a decoder's text."""
         model, layout = self._spec.model, self._spec.layout
         generator = torch.Generator(self._device).manual_seed(number * layout.dp + self.mesh.get_local_rank("dp"))
-        shape = (micro_batches * layout.mbs, model.seq_length + 1)
+        shape = (micro_batches * layout.mbs, model.seq_length + (model.decoder_seq_length or 1))
         text = torch.randint(model.vocab_size, shape, generator=generator, device=self._device)
-        return text[:, :-1].contiguous(), text[:, 1:].contiguous()
+        return text[:, : model.seq_length].contiguous(), text[:, -model.lengths[-1] :].contiguous()
 
     def observed_layout(self) -> Layout:
         """The layout as read back from the mesh, the modules and the batches that they were given."""
         pp, dp, tp = self.mesh.shape
         stage_layers = list(self._spec.layout.stage_layers)
         for chunk in self.chunks:
-            stage_layers[chunk.index] = len(chunk.layers)
+            stage_layers[chunk.span.index] = len(chunk.layers)
         ran = replace(self._spec.layout, tp=tp, pp=pp, dp=dp, vp=len(self.chunks), mbs=self._seen_mbs)
         for chunk in self.chunks:
-            wrapped = sum(isinstance(layer, CheckpointWrapper) for layer in chunk.layers.values())
+            for mixture in mixtures_of(chunk):
+                ran = replace(ran, ep=mixture.ranks)
+            wrapped = sum(isinstance(layer, CheckpointWrapper) for layer in chunk.layers)
             if wrapped != min(ran.act_ckpt_layers, len(chunk.layers)):
                 ran = replace(ran, act_ckpt_layers=wrapped)
         return replace(ran, stage_layers=tuple(stage_layers))
@@ -123,7 +132,7 @@ class Training:
 
     def _build_pipeline(self, micro_batches: int) -> Pipeline:
         layout, dtype = self._spec.layout, DTYPES[self._spec.precision]
-        boundary = torch.empty(boundary_shape(self._spec.model, layout), dtype=dtype, device="meta", requires_grad=True)
+        boundary = torch.empty(self.chunks[0].boundary_shape, dtype=dtype, device="meta", requires_grad=True)
         group = self.mesh.get_group("pp")
         return Pipeline(self.chunks, layout, micro_batches, boundary, self._device, group, self._scale)
 

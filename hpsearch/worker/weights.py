@@ -11,13 +11,17 @@ _WEIGHT_STD = 0.02
 
 
 @torch.no_grad()
-def materialize(chunk: Chunk, device: torch.device, tied: bool) -> None:
+def materialize(chunk: Chunk, device: torch.device) -> None:
     """Seeds by name and position, so that every copy of a shard starts equal without any being sent."""
+    buffers = dict(chunk.named_buffers())
     chunk.to_empty(device=device)
+    for name, values in buffers.items():
+        chunk.get_buffer(name).copy_(values)
+    tied = [table.weight for table in chunk.tables] if chunk.spec.model.tied_embeddings else []
     for name, parameter in chunk.named_parameters():
         shard = local(parameter)
         if parameter.ndim > 1:
-            twin = "embedding.weight" if tied and name == "head.weight" else name
+            twin = "tied" if any(parameter is table for table in tied) else name
             seed = zlib.crc32(f"{twin}{shard_coordinates(parameter)}".encode())
             shard.normal_(std=_WEIGHT_STD, generator=torch.Generator(device).manual_seed(seed))
         else:

@@ -40,7 +40,7 @@ def test_a_tied_head_counts_once_in_parameters_but_in_full_in_flops():
     assert tied.flops_per_sequence == untied.flops_per_sequence
 
 
-@pytest.mark.parametrize("family", ["gpt3", "llama"])
+@pytest.mark.parametrize("family", ["gpt3", "llama", "bert", "t5", "qwen2", "mixtral"])
 @pytest.mark.parametrize("billions", [0.1, 0.5, 1, 2, 9, 13, 30, 100, 250, 1000, 3000])
 def test_any_size_gives_a_shape_of_about_that_size(family, billions):
     shape = FAMILIES[family].shape_of_size(billions * 1e9)

@@ -16,16 +16,18 @@ LEARNING_RATE, MAX_GRADIENT_NORM = 1e-2, 0.1
 
 
 def main(arguments):
-    folder = Path(arguments[0])
-    spec = read_message(folder / SPEC_FILE, TrialSpec)
-    record = train(spec) if spec.trace_stage is None else profile(spec)
-    torch.save(record, folder / f"probe{os.environ['RANK']}.pt")
+    """Runs the spec of each numbered folder in turn."""
+    folders = sorted(Path(arguments[0]).glob("[0-9]*"))
+    specs = [read_message(folder / SPEC_FILE, TrialSpec) for folder in folders]
+    host = join_group(specs[0].device) if specs[0].trace_stage is None else None
+    for folder, spec in zip(folders, specs, strict=True):
+        print(spec, flush=True)
+        torch.save(train(spec, host) if host else profile(spec), folder / f"probe{os.environ['RANK']}.pt")
     return 0
 
 
-def train(spec):
+def train(spec, host):
     optimizer.LEARNING_RATE, optimizer.MAX_GRADIENT_NORM = LEARNING_RATE, MAX_GRADIENT_NORM
-    host = join_group(spec.device)
     training = Training(spec, host.device, lambda: None)
     training.materialize()
     whole = spec.layout.micro_batches(spec.global_batch_size)

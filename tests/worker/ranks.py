@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
@@ -12,7 +13,6 @@ from tests.worker import probe
 
 def _run(launcher, module, spec, folder):
     ranks = spec.layout.world_size if spec.trace_stage is None else 1
-    write_message(folder / SPEC_FILE, spec)
     on_cpu = spec.device == "cpu" or spec.trace_stage is not None
     ending = launcher.run(
         Launch(module=module, folder=folder, ranks=ranks, max_seconds=300, stall_seconds=300, share_imports=on_cpu)
@@ -22,10 +22,29 @@ def _run(launcher, module, spec, folder):
 
 
 def run_probe(launcher, spec, folder):
-    return [torch.load(folder / f"probe{rank}.pt") for rank in _run(launcher, "tests.worker.probe", spec, folder)]
+    return Probes(launcher, folder, [spec])[spec]
+
+
+class Probes(dict):
+    """What each rank recorded, by trial. Trials of one size share their ranks, since starting is most of their time."""
+
+    def __init__(self, launcher, folder, trials):
+        self._launcher, self._folder, self._trials = launcher, folder, trials
+
+    def __missing__(self, wanted):
+        size = wanted.layout.world_size
+        root = self._folder / f"{size}ranks"
+        folders = {trial: root / str(at) for at, trial in enumerate(self._trials) if trial.layout.world_size == size}
+        for trial, folder in folders.items():
+            write_message(folder / SPEC_FILE, trial)
+        ranks = _run(self._launcher, "tests.worker.probe", wanted, root)
+        for trial, folder in folders.items():
+            self[trial] = [torch.load(folder / f"probe{rank}.pt") for rank in ranks]
+        return self[wanted]
 
 
 def run_trial(launcher, spec, folder):
+    write_message(folder / SPEC_FILE, spec)
     ranks = _run(launcher, "hpsearch.worker.trial", spec, folder)
     return [read_message(report_file(folder, rank), RankReport) for rank in ranks]
 
@@ -65,11 +84,10 @@ def losses_and_norms(records):
     return [sum(step) / len(step) for step in losses], records[0]["norms"]
 
 
-def single_process(spec, records):
+def single_process(spec, records, model=None):
     """Losses and gradient norms of a plain loop over whole batches, from the weights that the ranks began with."""
-    model = transformers_model(spec.model)
-    weights = {name: weight for record in records for name, weight in record["weights"].items()}
-    state = dict(_as_transformers(spec, name, weight) for name, weight in weights.items())
+    model = model or transformers_model(spec.model)
+    state = _as_transformers(spec, {name: weight for record in records for name, weight in record["weights"].items()})
     for name, parameter in model.named_parameters():  # a tied head is not listed, so it follows the embedding
         parameter.data.copy_(state[name])
     adamw = torch.optim.AdamW(model.parameters(), lr=probe.LEARNING_RATE)
@@ -78,7 +96,7 @@ def single_process(spec, records):
     for step in range(probe.STEPS):
         tokens, labels = (torch.cat([batches[step][part] for batches in replicas]) for part in (0, 1))
         assert len(tokens.unique(dim=0)) == spec.global_batch_size
-        loss = torch.nn.functional.cross_entropy(model(tokens).logits.flatten(0, 1), labels.flatten())
+        loss = torch.nn.functional.cross_entropy(logits_of(model, tokens, labels).flatten(0, 1), labels.flatten())
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), probe.MAX_GRADIENT_NORM).item())
         adamw.step()
@@ -87,21 +105,40 @@ def single_process(spec, records):
     return losses, norms
 
 
-_NAMES = {
-    "gpt3": {
-        "embedding": "transformer.wte",
-        "positions": "transformer.wpe",
-        "layers": "transformer.h",
-        "norm": "transformer.ln_f",
-    },
-    "llama": {"embedding": "model.embed_tokens", "layers": "model.layers", "norm": "model.norm"},
+def assert_trains_as(model, spec, records):
+    losses, norms = losses_and_norms(records)
+    expected_losses, expected_norms = single_process(spec, records, model)
+    assert losses == pytest.approx(expected_losses, abs=2e-5)
+    assert norms == pytest.approx(expected_norms, rel=2e-4)
+
+
+def logits_of(model, tokens, labels):
+    """An encoder-decoder makes its decoder's inputs from the labels."""
+    return model(tokens, **{"labels": labels} if model.config.is_encoder_decoder else {}).logits
+
+
+_RENAMED = {
+    r"_checkpoint_wrapped_module\.|^whole\.": "",
+    r"coder\.relative": "coder.block.0.layer.0.SelfAttention.relative",
+    r"predictions\.decoder\.bias": "predictions.bias",
 }
 
 
-def _as_transformers(spec, name, weight):
-    part, _, rest = name.replace("_checkpoint_wrapped_module.", "").partition(".")
-    if "c_attn" in name:  # from each rank's queries, keys and values to all queries, all keys, all values
-        weight = weight.unflatten(0, (spec.layout.tp, 3, -1)).transpose(0, 1).flatten(0, 2)
-    if re.search(r"\.c_\w+\.weight", name):
-        weight = weight.T
-    return f"{_NAMES[spec.model.family].get(part, 'lm_head')}.{rest}", weight
+def _as_transformers(spec, weights):
+    state = {}
+    for name, weight in weights.items():
+        for pattern, replacement in _RENAMED.items():
+            name = re.sub(pattern, replacement, name)
+        if spec.model.family == "gpt3":
+            if "c_attn" in name:  # from each rank's queries, keys and values to all queries, all keys, all values
+                weight = weight.unflatten(0, (spec.layout.tp, 3, -1)).transpose(0, 1).flatten(0, 2)
+            weight = weight.T if re.search(r"\.c_\w+\.weight", name) else weight
+        state[name] = weight
+    for layer in range(spec.model.num_layers if spec.model.num_experts else 0):
+        bank = f"model.layers.{layer}.mlp.experts"
+        gate, up, down = (
+            torch.stack([state[f"{bank}.{number}.{part}_proj.weight"] for number in range(spec.model.num_experts)])
+            for part in ("gate", "up", "down")
+        )
+        state |= {f"{bank}.gate_up_proj": torch.cat([gate, up], dim=1), f"{bank}.down_proj": down}
+    return state

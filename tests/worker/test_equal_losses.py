@@ -7,7 +7,7 @@ import pytest
 
 from hpsearch.models import architecture_of
 from tests.builders import GPT, LLAMA, layout, spec
-from tests.worker.ranks import losses_and_norms, run_probe, single_process
+from tests.worker.ranks import Probes, assert_trains_as, losses_and_norms, run_probe, single_process, transformers_model
 
 TIED_LLAMA = replace(LLAMA, tied_embeddings=True)
 LAYOUTS = {
@@ -38,15 +38,16 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("model", "shape"), CASES)
-def test_losses_and_gradient_norms_equal_a_single_process(launcher, tmp_path, model, shape):
-    trial = spec(model, shape, batch=8)
-    records = run_probe(launcher, trial, tmp_path)
+@pytest.fixture(scope="module")
+def probes(launcher, tmp_path_factory):
+    return Probes(launcher, tmp_path_factory.mktemp("probes"), [spec(*case.values, batch=8) for case in CASES])
 
-    losses, norms = losses_and_norms(records)
-    expected_losses, expected_norms = single_process(trial, records)
-    assert losses == pytest.approx(expected_losses, abs=2e-5)
-    assert norms == pytest.approx(expected_norms, rel=2e-4)
+
+@pytest.mark.parametrize(("model", "shape"), CASES)
+def test_losses_and_gradient_norms_equal_a_single_process(probes, model, shape):
+    trial = spec(model, shape, batch=8)
+    records = probes[trial]
+    assert_trains_as(transformers_model(model), trial, records)
 
     shards = shape.tp * shape.pp * (shape.dp if shape.zero_stage else 1)
     if shards > 1:

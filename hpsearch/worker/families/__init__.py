@@ -1,33 +1,32 @@
-"""A file per family: how to build its transformers model and take it apart."""
+"""A file per family: its transformers config, and where that model keeps each part."""
 
-from collections.abc import Callable
-
-from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import PreTrainedConfig
 
 from hpsearch.core.job import ModelSpec
-from hpsearch.core.protocol import TrialSpec
-from hpsearch.worker.families import gpt3, llama
-from hpsearch.worker.families.parts import Parts
+from hpsearch.worker.chunk import Chunk
+from hpsearch.worker.families import bert, gemma, gpt3, gpt_neox, llama, mistral, opt, other, qwen, t5
 
-_FAMILIES: dict[str, Callable[[ModelSpec, int, str], Parts]] = {"gpt3": gpt3.build, "llama": llama.build}
-_REPEATING_SDPA = "sdpa_with_repeated_kv"
-
-
-def build_parts(spec: TrialSpec) -> Parts:
-    return _FAMILIES[spec.model.family](
-        spec.model, spec.layout.tp, _REPEATING_SDPA if spec.repeats_kv_heads else "sdpa"
-    )
-
-
-def _repeating_sdpa(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, scaling: float | None = None, **_: object
-) -> tuple[Tensor, None]:
-    groups = query.shape[1] // key.shape[1]
-    if groups > 1:
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-    output = nn.functional.scaled_dot_product_attention(query, key, value, is_causal=True, scale=scaling)
-    return output.transpose(1, 2).contiguous(), None
+_FAMILIES: dict[str, type[Chunk]] = {
+    "gpt3": gpt3.Gpt3,
+    "gpt_neox": gpt_neox.GptNeox,
+    "opt": opt.Opt,
+    "llama": llama.Llama,
+    "mistral": mistral.Mistral,
+    "mixtral": mistral.Mixtral,
+    "qwen2": qwen.Qwen2,
+    "qwen3": qwen.Qwen3,
+    "gemma": gemma.Gemma,
+    "gemma2": gemma.Gemma2,
+    "gemma3": gemma.Gemma3,
+    "bert": bert.Bert,
+    "t5": t5.T5,
+    "mt5": t5.Mt5,
+}
 
 
-AttentionInterface.register(_REPEATING_SDPA, _repeating_sdpa)
+def family_of(model: ModelSpec) -> type[Chunk]:
+    return other.Other if model.inspected else _FAMILIES[model.family]
+
+
+def transformers_config(model: ModelSpec) -> PreTrainedConfig:
+    return family_of(model).config(model)

@@ -1,42 +1,38 @@
-"""Llama."""
+"""Llama, and what its relatives have in common with it."""
 
-import torch
-from transformers import LlamaConfig, LlamaForCausalLM
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from typing import Any, ClassVar
+
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedConfig
 
 from hpsearch.core.job import ModelSpec
-from hpsearch.worker.families.parts import LayerArguments, LayerPlan, Parts
-
-_PLAN = LayerPlan(
-    norms=("input_layernorm", "post_attention_layernorm"),
-    blocks=("self_attn", "mlp"),
-    columns=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"),
-    rows=("self_attn.o_proj", "mlp.down_proj"),
-)
+from hpsearch.worker.chunk import LayerPlan
+from hpsearch.worker.families.rotary import RotaryChunk
+from hpsearch.worker.families.settings import activation, common, stated
 
 
-def build(model: ModelSpec, tp: int, attention: str) -> Parts:
-    config = LlamaConfig(
-        vocab_size=model.vocab_size,
-        max_position_embeddings=model.seq_length,
-        hidden_size=model.hidden_size,
-        intermediate_size=model.ffn_hidden_size,
-        num_hidden_layers=model.num_layers,
-        num_attention_heads=model.num_heads,
-        num_key_value_heads=model.num_kv_heads,
+class Llama(RotaryChunk):
+    stock_class: ClassVar[Any] = LlamaForCausalLM
+    plan = LayerPlan(
+        norms=("*_layernorm",),
+        blocks=("self_attn", "mlp"),
+        columns=("self_attn.[qkv]_proj", "mlp.gate_proj", "mlp.up_proj"),
+        rows=("self_attn.o_proj", "mlp.down_proj"),
+        head_norms=("self_attn.[qk]_norm",),
     )
-    config._attn_implementation = attention
-    whole = LlamaForCausalLM(config)
+    embedding_path, rotary_path = "model.embed_tokens", "model.rotary_emb"
+    stack_path, exit_paths = "model.layers", ("model.norm",)
 
-    def layer_arguments(device: torch.device) -> LayerArguments:
-        rotary = LlamaRotaryEmbedding(config).to(device)
-        return lambda hidden, positions: {"position_embeddings": rotary(hidden, positions)}
+    @classmethod
+    def config(cls, model: ModelSpec) -> PreTrainedConfig:
+        return LlamaConfig(**like_llama(model), **stated(mlp_bias=model.mlp_bias))
 
-    return Parts(
-        embedding=whole.model.embed_tokens,
-        layers=list(whole.model.layers),
-        norm=whole.model.norm,
-        head=whole.lm_head,
-        plan=_PLAN,
-        layer_arguments=layer_arguments,
-    )
+
+def like_llama(model: ModelSpec, activation_key: str = "hidden_act") -> dict[str, Any]:
+    return {
+        **common(model),
+        **stated(rope_theta=model.rope_theta, rms_norm_eps=model.norm_eps, attention_bias=model.attention_bias),
+        "intermediate_size": model.ffn_hidden_size,
+        "num_key_value_heads": model.num_kv_heads,
+        "head_dim": model.head_dim,
+        activation_key: activation(model, "silu"),
+    }

@@ -1,0 +1,118 @@
+"""A mixture of experts that can be shared out over ranks. It drops no token."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed._functional_collectives import all_to_all_single, wait_tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+from torch.nn import functional
+from transformers.activations import ACT2FN
+
+from hpsearch.core.job import ModelSpec
+from hpsearch.worker.chunk import local
+
+
+class Mixture(nn.Module):
+    """With `even`, tokens take turns over the experts, so that timings are those of a well-trained router."""
+
+    def __init__(self, model: ModelSpec, activation: str, even: bool) -> None:
+        super().__init__()
+        self.gate = nn.Linear(model.hidden_size, model.num_experts, bias=False)
+        self.experts = Bank({str(number): _Expert(model, activation) for number in range(model.num_experts)})
+        self._count, self._per_token, self._even = model.num_experts, model.experts_per_token, even
+        self._group: dist.ProcessGroup | None = None
+        self._output: Placement = Replicate()
+
+    @property
+    def ranks(self) -> int:
+        """Over how many its experts are shared out."""
+        return self._count // len(self.experts)
+
+    def share_out(self, mesh: DeviceMesh) -> None:
+        held = self._count // mesh.size()
+        for number in range(self._count):
+            if number // held != mesh.get_local_rank():
+                del self.experts[str(number)]
+        self._group = mesh.get_group()
+
+    def split_tensors(self, mesh: DeviceMesh, experts_mesh: DeviceMesh, output: Placement) -> None:
+        """Each TP rank sends all tokens through its part of each expert: outputs and gradients are partial sums."""
+        self._output = output
+        _distribute(self.gate, mesh, Replicate())
+        for name, projection in self.experts.named_modules():
+            if isinstance(projection, nn.Linear):
+                _distribute(projection, experts_mesh, Shard(1 if name.endswith("down_proj") else 0))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        tokens = _summand(hidden).flatten(0, -2)
+        weights, chosen = self._route(tokens)
+        order = chosen.argsort(stable=True)
+        sent, arriving = self._counts(chosen)
+        received = [sum(counts) for counts in arriving]
+        rows = self._exchange(tokens.index_select(0, order // self._per_token), sent, received)
+        rows = self._exchange(self.experts(rows, arriving), received, sent)
+        rows = rows.index_select(0, order.argsort()).view(len(tokens), self._per_token, -1)
+        mixed = (rows * weights.to(rows.dtype).unsqueeze(-1)).sum(dim=1)
+        if not isinstance(hidden, DTensor):
+            return mixed.view_as(hidden)
+        parts = DTensor.from_local(mixed, hidden.device_mesh, [Partial()], run_check=False)
+        return parts.redistribute(placements=[self._output]).to_local()
+
+    def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's weights for its experts, and all tokens' experts in one row."""
+        chances = functional.linear(tokens, _summand(self.gate.weight)).float().softmax(dim=-1)
+        weights, chosen = chances.topk(self._per_token)
+        if self._even:
+            chosen = torch.arange(chosen.numel(), device=chosen.device) % self._count
+        return weights / weights.sum(dim=-1, keepdim=True), chosen.flatten()
+
+    def _counts(self, chosen: Tensor) -> tuple[list[int], list[list[int]]]:
+        """The rows for each rank, and those from each rank for each expert here. The host has to wait for these."""
+        if dist.get_backend() == "fake":  # a trace has no values to count, and a slice no peers
+            each, spare = divmod(len(chosen), self._count)
+            own = [each + (number < spare) for number in range(len(self.experts))]
+            return [sum(own)] * self.ranks, [own] * self.ranks
+        counts = chosen.new_zeros(self._count).index_add_(0, chosen, torch.ones_like(chosen))
+        arriving = self._exchange(counts, None, None)
+        leaving, coming = torch.stack([counts, arriving]).view(2, self.ranks, -1).tolist()
+        return [sum(row) for row in leaving], coming
+
+    def _exchange(self, rows: Tensor, sent: list[int] | None, received: list[int] | None) -> Tensor:
+        if self._group is None:
+            return rows
+        arrived: Tensor = wait_tensor(all_to_all_single(rows, received, sent, self._group))
+        return arrived
+
+
+class Bank(nn.ModuleDict):
+    """The experts that one rank holds. Rows come and go in the order of their senders, and then of the experts."""
+
+    def forward(self, rows: Tensor, counts: list[list[int]]) -> Tensor:
+        pieces, outputs = rows.split([count for sender in counts for count in sender]), []
+        for number, expert in enumerate(self.values()):
+            own = pieces[number :: len(self)]
+            outputs.append(expert(torch.cat(own) if len(own) > 1 else own[0]).split([len(piece) for piece in own]))
+        return torch.cat([piece for for_sender in zip(*outputs, strict=True) for piece in for_sender])
+
+
+class _Expert(nn.Module):
+    def __init__(self, model: ModelSpec, activation: str) -> None:
+        super().__init__()
+        self.gate_proj = nn.Linear(model.hidden_size, model.ffn_hidden_size, bias=False)
+        self.up_proj = nn.Linear(model.hidden_size, model.ffn_hidden_size, bias=False)
+        self.down_proj = nn.Linear(model.ffn_hidden_size, model.hidden_size, bias=False)
+        self.activation = ACT2FN[activation]
+
+    def forward(self, rows: Tensor) -> Tensor:
+        gate, up, down = (local(part.weight) for part in (self.gate_proj, self.up_proj, self.down_proj))
+        return functional.linear(self.activation(functional.linear(rows, gate)) * functional.linear(rows, up), down)
+
+
+def _distribute(projection: nn.Linear, mesh: DeviceMesh, placement: Placement) -> None:
+    projection.weight = nn.Parameter(distribute_tensor(projection.weight, mesh, [placement], src_data_rank=None))
+
+
+def _summand(tensor: Tensor) -> Tensor:
+    """A replicated tensor as a plain one, whose gradient is to be summed over the TP ranks."""
+    return tensor.to_local(grad_placements=[Partial()]) if isinstance(tensor, DTensor) else tensor

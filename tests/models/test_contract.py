@@ -1,0 +1,97 @@
+"""What every family must do, from its config.json on: agree with stock transformers, and be traced."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from hpsearch.config.catalog import load_trainer
+from hpsearch.models import FAMILIES, architecture_of
+from hpsearch.plan.stages import cut_stages
+from hpsearch.worker.families import transformers_config
+from tests.builders import job, layout, plan, spec
+from tests.models.configs import TOYS, model_of, stock
+from tests.worker.ranks import Probes, assert_trains_as, logits_of, run_trial
+
+each_toy = pytest.mark.parametrize("config", TOYS.values(), ids=TOYS)
+
+
+def cut(model, **knobs):
+    chunks = knobs.get("pp", 1) * knobs.get("vp", 1)
+    return layout(**{"stage_layers": cut_stages(model, load_trainer("torch"), chunks)} | knobs)
+
+
+def trial_of(name, **knobs):
+    model = model_of(TOYS[name], 16)
+    return TOYS[name], spec(model, cut(model, **knobs), batch=8, even_routing=False)
+
+
+WITHOUT_SP = {"tp": 2, "dp": 2, "mbs": 4, "sequence_parallel": False}
+TRIALS = {name: trial_of(name, tp=2, pp=2, mbs=4, act_ckpt_layers=1) for name in TOYS} | {
+    "t5 cut inside both stacks": trial_of("t5", pp=4, mbs=2, stage_layers=(1, 2, 1, 1)),
+    "t5 cut between its stacks, interleaved": trial_of("t5", pp=2, vp=2, dp=2, mbs=2, stage_layers=(0, 2, 3, 0)),
+    "t5 zero 3 without sequence parallelism": trial_of("t5", **WITHOUT_SP, zero_stage=3, act_ckpt_layers=4),
+    "bert zero 1 without sequence parallelism": trial_of("bert", **WITHOUT_SP, zero_stage=1),
+    "qwen3 without sequence parallelism": trial_of("qwen3", **WITHOUT_SP),
+    "mixtral ep 4": trial_of("mixtral", dp=4, ep=4),
+    "mixtral ep 2 of 4 replicas, zero 3": trial_of("mixtral", dp=4, ep=2, zero_stage=3, act_ckpt_layers=2),
+    "mixtral ep with tp": trial_of("mixtral", tp=2, dp=2, ep=2, mbs=4, zero_stage=1),
+    "mixtral ep without sequence parallelism": trial_of("mixtral", **WITHOUT_SP, ep=2),
+    "mixtral ep with pp": trial_of("mixtral", pp=2, dp=2, ep=2, mbs=2, act_ckpt_layers=1),
+}
+
+
+@pytest.fixture(scope="module")
+def probes(launcher, tmp_path_factory):
+    return Probes(launcher, tmp_path_factory.mktemp("probes"), [trial for _, trial in TRIALS.values()])
+
+
+def test_every_family_has_a_toy():
+    assert {model_of(config).family for config in TOYS.values()} == set(FAMILIES)
+
+
+@each_toy
+def test_parameters_and_flops_equal_transformers(config):
+    model, network = model_of(config, 16), stock(config)
+    tokens, labels = (torch.zeros(1, model.lengths[at], dtype=torch.long) for at in (0, -1))
+    with FlopCounterMode(display=False) as counter:
+        logits_of(network, tokens, labels).sum().backward()
+    assert architecture_of(model).num_parameters == network.num_parameters()
+    assert architecture_of(model).flops_per_sequence == counter.get_total_flops()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_familys_own_shapes_are_what_transformers_builds_and_saves(name):
+    model = FAMILIES[name].shape_of_size(3e9)
+    saved = transformers_config(model).to_dict()
+    with torch.device("meta"):
+        assert architecture_of(model).num_parameters == stock(saved).num_parameters()
+    assert architecture_of(model_of(saved)).num_parameters == architecture_of(model).num_parameters
+
+
+@pytest.mark.parametrize("case", TRIALS)
+def test_losses_and_gradient_norms_equal_a_single_process(probes, case):
+    config, trial = TRIALS[case]
+    assert_trains_as(stock(config), trial, probes[trial])
+
+
+def test_a_rank_holds_only_its_own_experts(probes):
+    trial = TRIALS["mixtral ep 4"][1]
+    experts = 4 * 4 * 3 * 32 * 88
+    assert {record["held"] for record in probes[trial]} == {
+        architecture_of(trial.model).num_parameters - experts * 3 / 4
+    }
+
+
+@each_toy
+def test_its_estimated_memory_is_within_5_percent_of_a_trace(launcher, tmp_path, config):
+    toy = model_of(config, 512)
+    wide = replace(toy, hidden_size=1024, num_heads=8, num_kv_heads=toy.num_kv_heads * 2, head_size=None)
+    model = replace(wide, ffn_hidden_size=4096, vocab_size=32000, max_positions=None)
+    shape = cut(model, pp=2, dp=4, mbs=8, act_ckpt_layers=1)
+    estimate = plan(job(model, batch=128)).estimate(shape)
+    trace = spec(model, shape, 128, precision="bf16", trace_stage=estimate.fullest_stage)
+    (report,) = run_trial(launcher, trace, tmp_path)
+    assert report.layout == shape
+    assert estimate.memory.allocated == pytest.approx(report.allocated_bytes, rel=0.05)
