@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from published import FILES, Observation, Run, median_errors, observations, read_runs
+from published import FILES, Run, median_errors, observations, read_runs
 
 from hpsearch.config.catalog import load_trainer
 from hpsearch.plan.cost import CostModel
@@ -30,7 +30,6 @@ TIME = {
     "vtrain single-node": ("40%", "63%", "12%"),
     "nanotron": ("46%", "refuses most rows", "20%"),
 }
-FAMILIES_APART = ("t5", "mt5", "bert")  # their few rows would vanish in the median of their file
 MEMORY = {"simumax, allocated": "3%", "simumax, reserved": "3%", "nanotron, reserved": "10%"}
 
 Line = tuple[str, float, Sequence[str]]  # a label, the figure that must not get worse, and other cells
@@ -38,21 +37,13 @@ Line = tuple[str, float, Sequence[str]]  # a label, the figure that must not get
 
 def error_tables(runs: Sequence[Run]) -> tuple[list[Line], list[Line]]:
     observed, generic = observations(runs), load_trainer("generic")
-    own = _errors([(o, o.predict(o.run.case)) for o in observed])
-    unprofiled = _errors([(o, o.predict(replace(o.run.case, trainer=generic))) for o in observed])
+    own = median_errors((o, o.predict(o.run.case)) for o in observed)
+    unprofiled = median_errors((o, o.predict(replace(o.run.case, trainer=generic))) for o in observed)
     timed = [*TIME, *(label for label in own if label not in TIME and label not in MEMORY)]
     return (
         [(label, own[label], [f"{unprofiled[label]:.1f}%", *TIME.get(label, ("", "", ""))]) for label in timed],
         [(label, own[label], [f"{unprofiled[label]:.1f}%", target]) for label, target in MEMORY.items()],
     )
-
-
-def _errors(pairs: Sequence[tuple[Observation, float]]) -> dict[str, float]:
-    errors = median_errors(pairs)
-    for family in FAMILIES_APART:
-        apart = median_errors(pair for pair in pairs if pair[0].run.case.job.model.family == family)
-        errors |= {f"{label}, {family} only": error for label, error in apart.items()}
-    return errors
 
 
 def verdict_table(runs: Sequence[Run]) -> Iterator[Line]:

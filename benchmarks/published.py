@@ -30,6 +30,7 @@ FILES = {
     "sailor_gh200": "sailor",
 }
 _SPLIT_BY_PRECISION = ("dgxc", "mosaic")
+_FAMILIES_APART = ("t5", "mt5", "bert")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,13 @@ class Observation:
         return (
             f"{self.run.file}, {self.run.case.job.precision}" if self.run.file in _SPLIT_BY_PRECISION else self.run.file
         )
+
+    @property
+    def labels(self) -> list[str]:
+        """Some kinds of run are too few to show in the median of their file, and are also reported apart."""
+        family, timed = self.run.case.job.model.family, self.quantity == "time"
+        apart = [family] * (family in _FAMILIES_APART) + ["CP"] * (self.run.case.layout.cp > 1)
+        return [self.label, *(f"{self.run.file}, {kind} only" for kind in apart if timed)]
 
     def predict(self, case: Case) -> float:
         cost = CostModel(case.job, case.trainer)
@@ -106,5 +114,6 @@ def median_errors(pairs: Iterable[tuple[Observation, float]]) -> dict[str, float
     """For each label, the median absolute error of the predictions, in percent."""
     errors: dict[str, list[float]] = {}
     for observation, predicted in pairs:
-        errors.setdefault(observation.label, []).append(100 * abs(predicted / observation.value - 1))
+        for label in observation.labels:
+            errors.setdefault(label, []).append(100 * abs(predicted / observation.value - 1))
     return {label: statistics.median(values) for label, values in errors.items()}

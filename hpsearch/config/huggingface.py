@@ -22,7 +22,10 @@ _MOST_MEGABYTES = 10
 _MOST_INSPECTION_SECONDS = 300
 _FAMILY_OF_TYPE = {family.model_type: family for family in FAMILIES.values()}
 _LAYER_KEYS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
-_SIZE_KEYS = ("hidden_size", "n_embd", "d_model", "num_attention_heads", "n_head", "n_heads", "vocab_size")
+_SIZE_KEYS = (
+    *("hidden_size", "n_embd", "d_model", "intermediate_size", "vocab_size"),
+    *("num_attention_heads", "n_head", "n_heads", "num_key_value_heads"),
+)
 
 
 def name_of(source: str) -> str:
@@ -49,6 +52,8 @@ def read_model(source: str, trust_remote_code: bool, notes: list[str]) -> ModelS
     if model_type in _FAMILY_OF_TYPE and not (has_code and trust_remote_code):
         if has_code:
             notes.append(f"The config names code of its own, which is not run: it is read as a plain {model_type}.")
+        if _scales_positions(config):
+            notes.append("The config's RoPE scaling costs no time. It is in no launch file: set it in your trainer.")
         return _FAMILY_OF_TYPE[model_type].read(config)
     code_from = str(path.absolute().parent) if is_local else source
     model = _inspect(config, code_from if has_code and trust_remote_code else None)
@@ -58,6 +63,11 @@ def read_model(source: str, trust_remote_code: bool, notes: list[str]) -> ModelS
         "activations are those of an ordinary decoder of its size. A trace shows its real memory."
     )
     return model
+
+
+def _scales_positions(config: ConfigJson) -> bool:
+    section = config.values.get("rope_scaling") or config.values.get("rope_parameters")
+    return isinstance(section, dict) and section.get("rope_type", section.get("type", "default")) != "default"
 
 
 def _inspect(config: ConfigJson, code_from: str | None) -> ModelSpec:

@@ -23,6 +23,9 @@ _SHAPE_KEYS = (
 
 def resolve_model(family: str, train: TrainSettings, gpus: int, notes: list[str]) -> ModelSpec:
     """A size or a config gives a shape, and each key of the shape that is set replaces its part of it."""
+    if family not in (*FAMILIES, _FROM_CONFIG):  # a folder of the user's own
+        known = ", ".join(FAMILIES)
+        raise InputError(f"search_config names the family {family}, which is none of {known}. Use hf/auto for it.")
     if train.hf_config and family != _FROM_CONFIG:
         raise InputError(f"{_TRAIN}hf_config is allowed only with search_config=hf/auto, not with a {family} preset.")
     given = {key: value for key in _SHAPE_KEYS if (value := getattr(train, key)) is not None}

@@ -48,6 +48,10 @@ class CostModel:
     def fullest(self, layout: Layout) -> tuple[int, Memory]:
         return max(self.contenders(layout).items(), key=lambda stage: sum(stage[1]))
 
+    def fits(self, layout: Layout, limit: float) -> bool:
+        pieces, stages = self.pieces(layout), self.stages(layout).distinct
+        return all(stage_memory(self.job, self.trainer, layout, pieces, stage).total <= limit for stage in stages)
+
     def contenders(self, layout: Layout) -> dict[int, Memory]:
         """The memory of each stage that can be the fullest."""
         pieces, stages = self.pieces(layout), self.stages(layout).distinct

@@ -88,7 +88,7 @@ class Plan:
         elif reason:
             yield Candidate(base, Status.INVALID, reason)
         else:
-            leanest = self.fewest_that_fit(base, lambda layout: self.cost.fullest(layout)[1].total <= self.memory_limit)
+            leanest = self.fewest_that_fit(base, lambda layout: self.cost.fits(layout, self.memory_limit))
             yield self._judge(leanest or with_checkpoints(base, self.counts(base)[-1]))
 
     def _judge(self, layout: Layout) -> Candidate:

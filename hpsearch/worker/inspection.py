@@ -2,6 +2,7 @@
 
 import json
 import sys
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,8 @@ def _problem(spec: InspectionSpec) -> str | None:
             )
         if name in CONFIG_MAPPING:
             return f"{name} is neither a causal language model nor a BERT or T5"
-        return f"transformers {transformers.__version__} has no model_type {name}"
+        nearest = "".join(f"; the nearest is {near}" for near in get_close_matches(name, CONFIG_MAPPING.keys(), n=1))
+        return f"transformers {transformers.__version__} has no model_type {name!r}{nearest}"
     usually_both = name in CONFIG_MAPPING and getattr(CONFIG_MAPPING[name], "is_encoder_decoder", False)
     if values.get("is_encoder_decoder", usually_both):
         return f"{name} is an encoder-decoder, and of those only T5 and mT5 are supported"

@@ -7,7 +7,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from hpsearch.config.catalog import load_trainer
+from hpsearch.core.timing import Budget
 from hpsearch.models import FAMILIES, architecture_of
+from hpsearch.plan.cost import timing_key
 from hpsearch.plan.stages import cut_stages
 from hpsearch.worker.families import transformers_config
 from tests.builders import job, layout, plan, spec
@@ -82,6 +84,18 @@ def test_a_rank_holds_only_its_own_experts(probes):
     assert {record["held"] for record in probes[trial]} == {
         architecture_of(trial.model).num_parameters - experts * 3 / 4
     }
+
+
+@pytest.mark.parametrize(("name", "knobs"), [("t5", {"tp": 2}), ("mixtral", {"dp": 2, "ep": 2})])
+def test_a_slice_times_every_kind_of_layer(launcher, tmp_path, name, knobs):
+    model, part = model_of(TOYS[name], 16), layout(2, **knobs)
+    (report,) = run_trial(launcher, spec(model, part, 2, task="slice", budget=Budget(3, 60)), tmp_path)
+    assert report.layout == part
+    cost = plan(job(model, gpus=2, batch=2)).cost.with_timings({timing_key(part): report.pieces})
+    plain = [kind[0].time for kind in cost.pieces(part).layers]
+    timed = [report.pieces.layer, *(seconds for seconds, _ in report.pieces.other_layers)]
+    assert [sum(time) - time.tp_traffic - time.ep_traffic for time in plain] == pytest.approx(timed)
+    assert len(timed) == len(model.lengths) and min(timed) > 0
 
 
 @each_toy

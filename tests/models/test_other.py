@@ -69,7 +69,7 @@ def test_experts_to_which_a_token_does_not_go_cost_no_flops(tmp_path):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"model_type": "lama"}, "has no model_type lama"),
+        ({"model_type": "lama"}, "has no model_type 'lama'; the nearest is llama"),
         ({"model_type": "vit"}, "neither a causal language model"),
         ({"model_type": "bart"}, "encoder-decoder"),
         (OTHERS["bloom"] | {"hidden_size": 33}, "cannot build it"),

@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from hpsearch.config.catalog import load_trainer
 from hpsearch.config.files import options
 from hpsearch.core.trainer import Trainer
-from hpsearch.models import architecture_of
+from hpsearch.models import FAMILIES, architecture_of
 from hpsearch.plan.collectives import Fabric
 from hpsearch.plan.cost import CostModel
 from hpsearch.plan.memory import reserved_bytes
 from hpsearch.plan.planner import with_checkpoints
+from hpsearch.plan.stages import cut_stages
 from tests.builders import GPT_7B, LLAMA_8B, job, layout, plan, spec
 from tests.plan.schedules import played_out
 from tests.worker.ranks import run_trial
@@ -38,6 +39,18 @@ def test_the_bubble_matches_the_schedule_played_out(layers, pp, vp, tolerance, r
     estimate = cost.estimate(shape)
     expected = played_out(chunks, pp, rounds * pp)
     assert estimate.step_time - estimate.time.optimizer == pytest.approx(expected, rel=tolerance)
+
+
+@pytest.mark.parametrize(("pp", "vp", "tolerance"), [(4, 1, 0.02), (8, 1, 0.02), (4, 3, 0.05), (8, 2, 0.05)])
+def test_so_does_that_of_an_encoder_decoder(pp, vp, tolerance):
+    model, trainer = FAMILIES["t5"].shape_of_size(11e9), Trainer(name="plain", host_us_per_send=0)
+    cost = CostModel(job(model, pp, batch=32 * pp, link_gb_per_s=1e9, link_latency_us=0), trainer)
+    shape = layout(pp=pp, vp=vp, mbs=8, stage_layers=cut_stages(model, trainer, pp * vp))
+    pieces, estimate = cost.pieces(shape), cost.estimate(shape)
+    chunks = [pieces.seconds(chunk) for chunk in cost.stages(shape).whole.chunks]
+    chunks[0] += pieces.embedding.seconds
+    chunks[-1] += pieces.head.seconds
+    assert estimate.step_time - estimate.time.optimizer == pytest.approx(played_out(chunks, pp, 4 * pp), rel=tolerance)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tests.worker import probe
 
 
 def _run(launcher, module, spec, folder):
-    ranks = spec.layout.world_size if spec.trace_stage is None else 1
+    ranks = spec.layout.world_size if spec.trace_stage is None and spec.task != "slice" else 1
     on_cpu = spec.device == "cpu" or spec.trace_stage is not None
     ending = launcher.run(
         Launch(module=module, folder=folder, ranks=ranks, max_seconds=300, stall_seconds=300, share_imports=on_cpu)

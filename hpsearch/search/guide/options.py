@@ -36,7 +36,7 @@ def options_of(plan: Plan) -> list[Option]:
     """Every layout at every checkpoint count that could be the fewest to fit, or at each count that was listed."""
     options = []
     for base in plan.bases:
-        leanest = plan.fewest_that_fit(base, lambda layout: _peak(plan, layout) <= plan.memory_limit * _MEMORY_DOUBT)
+        leanest = plan.fewest_that_fit(base, lambda layout: plan.cost.fits(layout, plan.memory_limit * _MEMORY_DOUBT))
         for count in plan.counts(base) if leanest else ():
             if leanest and count >= leanest.act_ckpt_layers:
                 options.append(option_of(plan.cost, with_checkpoints(base, count)))
@@ -44,7 +44,3 @@ def options_of(plan: Plan) -> list[Option]:
                 if surely_fits and plan.space.act_ckpt_layers is None:
                     break
     return options
-
-
-def _peak(plan: Plan, layout: Layout) -> float:
-    return plan.cost.fullest(layout)[1].total
