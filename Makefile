@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-slurm test-all test-gpu lint
+.PHONY: run test test-slow test-slurm test-all test-gpu lint
 
 # ARGS picks another search: make run ARGS="search_config=gpt3/7b"
 run: $(INSTALLED)
@@ -15,7 +15,11 @@ test: $(INSTALLED)
 test-slurm: $(INSTALLED)
 	scripts/with_slurm.sh $(BIN)/python -m pytest -m slurm
 
-test-all: test test-slurm
+test-slow: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[flax]'
+	$(BIN)/python -m pytest -m slow
+
+test-all: test test-slow test-slurm
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -m gpu

@@ -2,7 +2,7 @@
 defaults:
   - search_config: gpt3/tiny
   - cluster: local
-  - engine: torch
+  - engine: auto           # search_config.default_engine
 
 action: search             # search, plan, explain, predict, profile, report
 strategy: guided           # guided, grid, tpe
@@ -32,6 +32,7 @@ cluster:
   mem: null
   time_limit: auto         # of a trial's job
   gpus_per_node: auto      # to ask for; null on a cluster that does not schedule GPUs
+  cpus_per_gpu: 4          # to ask for, where a job is not exclusive
   gpus_per_task: null
   job_name_prefix: hpsearch-
   sbatch_args: []
@@ -52,7 +53,7 @@ engine:
   path: null               # engine=megatron, nemo or torchtitan: its checkout
   command: []              # engine=command: run once on each node
   knobs: [tp, pp, mbs, act_ckpt_layers]
-  step_time_pattern: 'step_time:(?<![\w./-].{10})[ \t]*(?P<seconds>[-+]?(?:[\d.]+(?:[eE][-+]?\d+)?|nan|inf))s?(?:[ \t]+step:[ \t]*(?P<step>\d+))?(?P<skipped>[ \t]+skipped$)?'
+  step_time_pattern: 'step_time:(?<![\w./-].{10})[ \t]*(?:(?P<ms>[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?) ?ms|(?P<seconds>[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|nan|inf) ?(?:s|sec|seconds)?)(?!\w|\.\d| ?(?:[uµnm]s|min)\b)(?:[ \t]*step:[ \t]*(?P<step>\d+))?(?P<skipped>[ \t]*skipped$)?'
   peak_memory_pattern: 'peak_memory_gib:[ \t]*(?P<gib>[\d.]+(?:[eE][-+]?\d+)?)'
   layout_pattern: 'layout:(?P<pairs>(?:[ \t,]+\w+=\S+)+)'
 
@@ -76,6 +77,7 @@ mlflow:
 
 search_config:
   default_hardware: auto
+  default_engine: auto     # torch for plain pretraining, and accelerate for any other workload
   train_settings:
     # The model. A size gives a shape, and each key of the shape that is set replaces its part.
     model_size_in_b: null  # null recommends one, from the GPUs, days, tokens and TFLOP/s
@@ -85,6 +87,8 @@ search_config:
     num_heads: auto
     num_kv_heads: auto
     head_dim: auto
+    tied_embeddings: auto
+    rope_theta: auto
     num_experts: auto
     experts_per_token: auto
     vocab_size: auto
@@ -129,3 +133,26 @@ search_config:
 
     output_top_n: 10
     logs: null             # the output folder, if not base_results_dir/<model>/<size>
+
+  workload:
+    objective: lm          # lm, sft, dpo, grpo, ppo
+    method: full           # full, lora, qlora_4bit, qlora_8bit
+    optimizer: adamw       # adamw, adamw_unfused, adamw_8bit, adafactor, lion, rmsprop
+    master_weights: true   # false trains a model that was loaded in 16 bits as it is
+    flash_attention: auto
+    lora_rank: 8
+    lora_alpha: 16
+    lora_targets: []
+    max_new_tokens: 40
+    num_generations: 8
+    num_rollouts: 128
+    ppo_epochs: 4
+    num_layers_unfrozen: null
+    reward_layers: 6
+    reward_hidden_size: 768
+    data_file: null        # text or JSON lines, in place of random tokens
+    text_field: text
+    tokenizer: null
+    # What is searched, as in train_settings.
+    offloads: auto
+    rollout_chunk_sizes: auto

@@ -32,6 +32,8 @@ class Choice:
     zero_stage: int
     sequence_parallel: bool
     stage_layers: tuple[int, ...]
+    offload: int
+    rollout_chunk: int | None
     step_time: float  # seconds
     peak_memory_gib: float | None  # None if the trainer reported none
     source: str  # measured, profiled, traced or predicted
@@ -94,6 +96,8 @@ def _choice(row: dict[str, str], folder: Path, kind: str = "") -> Choice:
         zero_stage=int(row["ZeRO Stage"]),
         sequence_parallel=row["Sequence Parallel"].lower() == "true",
         stage_layers=tuple(map(int, row["Stage Layers"].split("/"))),
+        offload=int(row["Offload"]),
+        rollout_chunk=int(row["Rollout Chunk"]) if row["Rollout Chunk"] else None,
         step_time=float(row[f"{kind}Time per Step"]),
         peak_memory_gib=float(memory) if memory else None,
         source=row["Source"],

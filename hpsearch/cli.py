@@ -23,7 +23,8 @@ Usage: hpsearch [KEY=VALUE ...]      (in a checkout: python main.py ...)
   action              search, plan, explain, predict, profile, report
   hardware            auto, local, or a card such as a100 or h100
   cluster             local, slurm
-  engine              torch, command, megatron, nemo, torchtitan
+  engine              torch, accelerate, deepspeed, command,
+                      megatron, nemo, torchtitan
   production.trainer  megatron, nemo, bridge, deepspeed, accelerate, torchtitan
   trials.mode         auto, full, slice, trace
   strategy            guided, grid, tpe
@@ -39,7 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a plain locale must not cost a finished search its table
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A dropped connection ends a search as Ctrl-C does, unless it runs under nohup.
+    endings = [number for number in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(number) is not signal.SIG_IGN]
+    previous = {number: signal.signal(number, signal.default_int_handler) for number in endings}
     try:
         _run(arguments)
     except HpsearchError as error:
@@ -54,7 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {error}. Nothing that was stored is lost.", file=sys.stderr)
         return HpsearchError.exit_code
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)
     return 0
 
 

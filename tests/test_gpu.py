@@ -63,7 +63,7 @@ def test_a_slice_is_within_15_percent_of_the_whole_step(launcher, tmp_path):
         TorchEngine(alone, source, TrialSettings(), launcher).run(Order(part), None, tmp_path)
         for source, part in ((Source.MEASURED, shape), (Source.PROFILED, layout(2, mbs=4)))
     )
-    composed = plan(alone).cost.with_timings({(1, 4): sliced.pieces}).step_time(shape)
+    composed = plan(alone).cost.with_timings({(1, 4, 1): sliced.pieces}).step_time(shape)
     assert sum(composed) == pytest.approx(whole.step_time, rel=0.15)
 
 

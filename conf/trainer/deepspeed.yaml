@@ -4,3 +4,4 @@ name: DeepSpeed
 frameworks: [deepspeed]
 vocab_multiple: 1
 fused: []
+optimizer_holds_master_weights: true

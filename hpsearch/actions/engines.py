@@ -1,22 +1,40 @@
 """The engine that a request names, and what makes its trials comparable."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
+from hpsearch.config.extras import require
 from hpsearch.core.cluster import Cluster
 from hpsearch.core.request import Request
 from hpsearch.core.trial import Source
-from hpsearch.engines import external, pytorch
+from hpsearch.engines import external, pytorch, tuning
 from hpsearch.engines.attempts import Attempts, Engine
 from hpsearch.launchers.launch import Launcher
+from hpsearch.search.identity import fingerprint
 
 
 def identity_of(request: Request) -> dict[str, Any]:
-    return external.identity(request.external) if request.external else pytorch.identity(request.trial_settings)
+    workload = request.job.workload
+    if request.external:
+        engine = external.identity(request.external)
+    elif request.production and workload:
+        engine = tuning.identity(request.production, workload)
+    else:
+        engine = pytorch.identity(request.trial_settings)
+    if workload is None:
+        return engine
+    return engine | {"workload": vars(workload) | {"samples": fingerprint({"samples": workload.samples})}}
 
 
 def engine_for(request: Request, source: Source, launcher: Launcher, cluster: Cluster, cache: Path) -> Engine:
-    job, settings = request.job, request.trial_settings
+    job, settings, attempts = request.job, request.trial_settings, Attempts(launcher, cluster)
     if request.external:
-        return external.ExternalEngine(job, request.external, settings, Attempts(launcher, cluster))
-    return pytorch.TorchEngine(job, source, settings, launcher, cache, cluster)
+        return external.ExternalEngine(job, request.external, settings, attempts)
+    if not (request.production and job.workload):
+        return pytorch.TorchEngine(job, source, settings, launcher, cache, cluster)
+    if cluster.python == sys.executable:
+        require(
+            f"This workload on engine={request.engine}", "finetune", *tuning.libraries(request.engine, job.workload)
+        )
+    return tuning.TuningEngine(job, request.production, settings, attempts, cache)

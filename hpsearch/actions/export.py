@@ -16,8 +16,8 @@ from hpsearch.exports import TARGETS
 from hpsearch.exports.script import Script
 from hpsearch.exports.target import Run, Target
 from hpsearch.launchers.slurm.scripts import job_script
-from hpsearch.plan.cost import CostModel
 from hpsearch.plan.rules import refusal
+from hpsearch.plan.tuning.cost import cost_model
 from hpsearch.report.folder import ResultsFolder
 from hpsearch.report.terminal import figure, say
 
@@ -66,19 +66,19 @@ def write_launch_files(request: Request, ranking: Ranking, folder: ResultsFolder
 
 
 def _is_ours(path: Path) -> bool:
-    return path.stem in TARGETS or path.name == _SBATCH_FILE
+    return path.stem in TARGETS or path.name in (_SBATCH_FILE, "trlx.yaml")
 
 
 def _export(request: Request, ranking: Ranking, recipe: Recipe) -> _Export:
     target = TARGETS[recipe.trainer]
-    if lack := target.lacks_job(request.job, recipe):
+    if lack := target.job_refusal(request.job, recipe):
         return _Export(recipe.trainer, None, [f"No file for {target.name}: it {lack}."])
     reasons = []
     for row, result in enumerate(ranking.ranked, 1):
         if reason := _refusal(request, target, recipe, result):
             reasons.append(reason)
             continue
-        engine = TARGETS[request.external.recipe.trainer].name if request.external else "the built-in engine"
+        engine = TARGETS[request.engine].name if request.engine in TARGETS else "the built-in engine"
         evidence = _EVIDENCE[ranking.source].format(engine=f"{engine}, on {request.job.hardware}")
         remarks = [
             f"For {target.name} {target.version}".strip() + f": row {row}, {request.config_name(result.layout.name)}.",
@@ -86,9 +86,11 @@ def _export(request: Request, ranking: Ranking, recipe: Recipe) -> _Export:
             *(f"Row 1 is passed over: {reason}." for reason in reasons[:1]),
         ]
         return _Export(recipe.trainer, row, remarks, target.render(Run(request.job, result.layout, recipe)))
-    is_preset = request.external and request.external.recipe.trainer != "command"  # whose rules would narrow it
+    is_preset = request.engine not in ("torch", "command")  # whose rules would narrow it
     stale = ("production.", "engine") if is_preset else ("production.",)
     kept = [argument for argument in request.arguments if not argument.startswith(stale)]
+    if any(argument.startswith("--config-dir") for argument in kept):  # whose files may say more
+        kept += ["production.command=[]", "production.config=null", *["engine=auto", "engine.path=null"] * is_preset]
     command = shlex.join(["hpsearch", *kept, f"production.trainer={recipe.trainer}"])
     is_named = request.production and request.production.trainer == recipe.trainer
     fix = "Raise memory_headroom, or time it on that trainer." if is_named else f"To search for it: {command}"
@@ -98,13 +100,14 @@ def _export(request: Request, ranking: Ranking, recipe: Recipe) -> _Export:
 
 
 def _refusal(request: Request, target: Target, recipe: Recipe, result: Result) -> str | None:
-    if request.external and request.external.recipe.trainer == recipe.trainer:
+    if request.engine == recipe.trainer:
         return None  # the search obeyed its rules, and has judged its memory
     trainer, layout = load_trainer(target.profile), result.layout
     job = replace(request.job, flash_attention=request.job.has_flash_kernel or trainer.attention_on_any_card)
+    job = job if target.fine_tunes else replace(job, workload=None)
     if reason := target.refusal(recipe, job, layout) or refusal(job, trainer, layout):
         return reason
-    peak, capacity = CostModel(job, trainer).fullest(layout)[1].total, job.hardware.device.memory_bytes
+    peak, capacity = cost_model(job, trainer).fullest(layout)[1].total, job.hardware.device.memory_bytes
     if peak > capacity * (1 - request.space.memory_headroom):
         return f"{target.name} is predicted to need {readable(peak)} of {readable(capacity)}"
     return None

@@ -14,7 +14,7 @@ from hpsearch.search.evidence import choose_source
 
 def run(request: Request, knobs: dict[str, int]) -> None:
     """It is not stored or ranked."""
-    if request.external or request.cluster.type != "local":
+    if request.engine != "torch" or request.cluster.type != "local":
         raise InputError("action=profile is allowed only with engine=torch and cluster=local.")
     source, lack = choose_source("auto", request.job.hardware, request.machine)
     if source is not Source.MEASURED:

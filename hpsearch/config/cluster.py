@@ -39,6 +39,7 @@ def resolve_cluster(settings: Settings, machine: Machine, notes: list[str]) -> C
         sbatch_options=_sbatch_options(slurm),
         srun_options=_checked("srun_args", _split(slurm.srun_args)),
         gpus_per_node=_gpus_to_ask_for(slurm),
+        cpus_per_gpu=None if slurm.exclusive else slurm.cpus_per_gpu,
         time_limit=slurm.time_limit,
         job_name_prefix=re.sub(r"[^\w.:-]", "_", slurm.job_name_prefix or ""),
         setup=tuple(map(str, slurm.setup)),

@@ -7,6 +7,7 @@ would let a shipped file hide the user's, and minds letter case, tabs and 0:30:0
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from pathlib import Path
 from typing import Any, cast
 
@@ -29,7 +30,7 @@ from hpsearch.config.files import (
 )
 from hpsearch.config.settings import Settings
 from hpsearch.core.errors import InputError
-from hpsearch.core.secrets import is_secret
+from hpsearch.core.secrets import find_secret, is_secret
 
 Tree = dict[str, Any]
 
@@ -50,8 +51,9 @@ class Given:
     def repeatable(self) -> tuple[str, ...]:
         """As arguments that are safe to write down."""
         folder = [f"--config-dir={self.config_dir}"] if self.config_dir else []
-        shown = (key for key in self.values if not is_secret(key.rpartition(".")[2]) and key != "cluster.environment")
-        return (*folder, *(f"{key}={_as_argument(self.values[key])}" for key in shown if key != "action"))
+        words = {key: f"{key}={_as_argument(value)}" for key, value in self.values.items() if key != "action"}
+        hidden = [key for key, word in words.items() if is_secret(key.rpartition(".")[2]) or find_secret(word, ())]
+        return (*folder, *(word for key, word in words.items() if key not in (*hidden, "cluster.environment")))
 
 
 def parse_arguments(arguments: Sequence[str]) -> Given:
@@ -73,9 +75,11 @@ def load_settings(given: Given) -> Settings:
     tree, *theirs = (read_yaml(path) for path in (CONF / "config.yaml", *own))
     choices = _choices(tree) | (_choices(theirs[0]) if theirs else {}) | given.values
     value, preset = _search_config(str(choices["search_config"]))
-    layers: list[Tree] = [{group: read_option(group, str(choices[group]), group)} for group in ("cluster", "engine")]
-    layers += [{"search_config": preset}, *theirs, {"search_config_value": value}]
+    layers: list[Tree] = [{"search_config": preset}, *theirs, {"search_config_value": value}]
     layers += [_nested(key, value) for key, value in given.values.items() if key not in _GROUPS]
+    if str(choices["engine"]).lower() == "auto":
+        choices["engine"] = _usual_engine(reduce(_merged, layers, tree)["search_config"])
+    layers[:0] = [{group: read_option(group, str(choices[group]), group)} for group in ("cluster", "engine")]
     tree = _merged(tree, read_yaml(CONF / "inference.yaml")) | legacy.DEFAULTS
     for layer in layers:
         if not isinstance(layer.get("hardware", {}), dict):
@@ -138,6 +142,16 @@ def _search_config(chosen: str) -> tuple[str, Tree]:
     own = [preset for preset in presets if preset.startswith(f"{family}/")]
     sized = [f"or any size, as in {family}/13b"] if f"{family}/unknown_size" in presets else []
     raise unknown_choice("search_config", chosen, [*own, *sized])
+
+
+def _usual_engine(search_config: object) -> str:
+    """A search_config that is malformed gets its error later, from Settings."""
+    if not isinstance(search_config, dict) or not isinstance(workload := search_config["workload"], dict):
+        return "torch"
+    if (named := str(search_config["default_engine"]).lower()) != "auto":
+        return named
+    kinds = [str(workload[key]).lower() for key in ("objective", "method", "optimizer")]
+    return "torch" if kinds == ["lm", "full", "adamw"] and not workload["data_file"] else "accelerate"
 
 
 def _nested(key: str, value: object) -> Tree:

@@ -16,8 +16,8 @@ MOST_LAYERS = 10_000
 SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([mbt])")
 _BILLIONS = {"m": 1e-3, "b": 1, "t": 1e3}
 _KNOBS = {knob: knob for knob in ("tp", "pp", "dp", "vp", "cp", "ep", "mbs")}
-_KNOBS |= {"ckpt": "act_ckpt_layers", "zero": "zero_stage"}
-_MAY_BE_ZERO = ("act_ckpt_layers", "zero_stage")
+_KNOBS |= {"ckpt": "act_ckpt_layers", "zero": "zero_stage", "offload": "offload", "chunk": "rollout_chunk"}
+_MAY_BE_ZERO = ("act_ckpt_layers", "zero_stage", "offload")
 
 
 def _lower(value: object) -> object:
@@ -104,11 +104,18 @@ def _as_typed(item: object) -> object:
 def _words(value: object) -> object:
     """A list, or a line that is split as a shell would split it. Nothing in it is expanded."""
     if isinstance(value, str) and not value.startswith("["):
-        words = shlex.split(value.replace("\\\n", " "))
+        words = shlex.split(re.sub(r"\\(\n| +(?=-))", " ", value))  # YAML's > turns a line's end into a space
         if operators := {"&&", "||", "|", ";", ">", ">>", "<", "2>&1", "&"} & set(words):
-            raise ValueError(f"it is run without a shell, so put {operators.pop()} in a script or after bash -c")
+            raise ValueError(f"it is run without a shell, so put {operators.pop()} in a script of your own")
         return words
     return ["null" if word is None else word for word in _texts(value)]
+
+
+def _nothing_to_expand(value: object) -> object:
+    line = value if isinstance(value, str) and not value.startswith("[") else ""
+    if match := re.search(r"\$[({]?\w+|(?<![^\s=])~/", re.sub("'[^']*'", "", line)):
+        raise ValueError(f"nothing expands {match[0]} in it. Write it out, use ${{oc.env:NAME}}, or put it in ''")
+    return value
 
 
 def _without_nul(text: str) -> str:
@@ -122,8 +129,11 @@ def _pattern(text: str) -> str:
         groups = re.compile(text).groups
     except re.error as error:
         raise ValueError(f"it must be a regular expression ({error})") from None
-    if text and not groups:
+    if text and groups <= len({"step", "skipped"} & re.compile(text).groupindex.keys()):
         raise ValueError("it must have a group in parentheses, around the number")
+    names = re.compile(text).groupindex
+    if 1 in (names.get("step"), names.get("skipped")) and len(names) < groups:
+        raise ValueError("its number is not in the first group, so that group needs a name, such as (?P<seconds>...)")
     return text
 
 
@@ -157,6 +167,7 @@ Texts = Annotated[
     tuple[Text | None, ...], BeforeValidator(_texts), AfterValidator(lambda all: tuple(filter(None, all)))
 ]
 Words = Annotated[tuple[Text, ...], BeforeValidator(_words)]
+ExactWords = Annotated[Words, BeforeValidator(_nothing_to_expand)]
 Pattern = Annotated[str, AfterValidator(_pattern)]
 SlurmWord = Annotated[str, AfterValidator(_slurm_word)]
 Duration = Annotated[str, AfterValidator(_duration)]

@@ -50,7 +50,8 @@ def resolve_hardware(
     changes: dict[str, Any] = ({"memory_gb": memory_gb} if memory_gb else {}) | (settings.hardware.model_extra or {})
     if isinstance(peaks := changes.get("peak_tflops"), dict):
         changes["peak_tflops"] = device.peak_tflops | peaks
-    return Hardware(validated(Device, asdict(device) | changes, "hardware."), nodes, gpus), card == "local"
+    is_here = card == "local" and device.kind != "tpu"  # whose rates torch cannot measure
+    return Hardware(validated(Device, asdict(device) | changes, "hardware."), nodes, gpus), is_here
 
 
 def _card_on_slurm(settings: Settings, cluster: Cluster, notes: list[str]) -> Device | None:

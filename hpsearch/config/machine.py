@@ -9,11 +9,15 @@ from pathlib import Path
 import psutil
 import pynvml
 
+from hpsearch.core.files import tail
 from hpsearch.core.hardware import Machine
+from hpsearch.core.units import GIB
+
+_TPU_V3 = ("0x1ae0", "0x0027", "0x004f")  # its PCI identity
 
 
 def detect_machine() -> Machine:
-    gpus = _visible_gpus()
+    gpus = _visible_gpus() or _tpu_cores()
     return Machine(
         gpu_names=tuple(name for name, _ in gpus),
         gpu_memory_bytes=min((memory for _, memory in gpus), default=0),
@@ -49,6 +53,14 @@ def _visible_gpus() -> list[tuple[str, int]]:
             break  # as CUDA does, at the first entry that names no GPU
         chosen += matches
     return chosen
+
+
+def _tpu_cores() -> list[tuple[str, int]]:
+    def ids(chip: Path) -> tuple[str, ...]:
+        return tuple(tail(chip / name).strip() for name in ("vendor", "device", "subsystem_device"))
+
+    chips = [chip for chip in Path("/sys/bus/pci/devices").glob("*") if ids(chip) == _TPU_V3]
+    return [("TPU v3", 16 * GIB)] * 2 * len(chips)
 
 
 def _cpu_name() -> str:

@@ -38,6 +38,11 @@ def resolve_model(family: str, train: TrainSettings, gpus: int, notes: list[str]
     else:
         shape = FAMILIES[family].shape_of_size(_size(train, gpus, notes))
     model = _reshaped(shape, given, notes)
+    for key in ("tied_embeddings", "rope_theta"):
+        if (value := getattr(train, key)) is not None:
+            if model.inspected:
+                raise InputError(f"{_TRAIN}{key} is not allowed for {model.family}: change it in its config.json.")
+            model = replace(model, **{key: value})
     if not model.inspected:
         check_shape(model)
         if problem := FAMILIES[model.family].shape_problem(model):
@@ -58,6 +63,8 @@ def usual_batch(model: ModelSpec, gpus: int) -> int:
     parameters = architecture_of(model).num_parameters
     if parameters < 1e7:
         return 4 * gpus
+    if batches := not model.inspected and FAMILIES[model.family].batches:
+        return next(batch for below, batch in batches if parameters < below)
     return max(1, (2**19 if parameters < 1e9 else 2**22) // model.seq_length)
 
 

@@ -14,12 +14,15 @@ from hpsearch.config.legacy import with_custom_config
 from hpsearch.config.model import resolve_model, size_name_of, usual_batch
 from hpsearch.config.settings import Settings, TrainSettings
 from hpsearch.config.trainers import profile_of, resolve_trainers, within_reach_of
+from hpsearch.config.workload import WorkloadSettings, resolve_workload
 from hpsearch.core.errors import InputError
 from hpsearch.core.hardware import Device, Machine
 from hpsearch.core.job import Job
 from hpsearch.core.request import Request, SearchLimits, Space, TrialSettings
 from hpsearch.core.trainer import Trainer
 from hpsearch.core.units import Precision
+from hpsearch.core.workload import Workload
+from hpsearch.engines import tuning
 
 _TRAIN = "search_config.train_settings."
 _MOST_CANDIDATES = 10**6
@@ -46,11 +49,12 @@ def build_request(settings: Settings, given: Given, machine: Machine) -> Request
         global_batch_size=train.global_batch_size or usual_batch(model, hardware.world_size),
         precision=choose_precision(train.precision, hardware.device, trainer, f"{_TRAIN}precision"),
     )
-    job = replace(job, flash_attention=job.has_flash_kernel or trainer.attention_on_any_card)
+    job = replace(job, workload=_workload(settings, job))
+    job = replace(job, flash_attention=_has_flash_attention(job, trainer))
     folder = results if train.logs else results / family / size_name
     check_cluster(cluster, hardware, folder)
     recipes = [recipe for recipe in dict.fromkeys([external.recipe if external else None, production]) if recipe]
-    space = within_reach_of(recipes, job, _space(train), notes)
+    space = within_reach_of(recipes, job, _space(train, settings.search_config.workload), notes)
     return Request(
         size_name=size_name.replace("/", "_"),
         folder=folder,
@@ -95,7 +99,27 @@ def choose_precision(asked: Precision | None, device: Device, trainer: Trainer, 
     return precision
 
 
-def _space(train: TrainSettings) -> Space:
+def _has_flash_attention(job: Job, trainer: Trainer) -> bool:
+    asked = job.workload.flash_attention if job.workload else None
+    if asked and not job.has_flash_kernel:
+        lack = f"{job.hardware.device.name} has none in {job.precision}"
+        raise InputError(f"search_config.workload.flash_attention=true is not allowed: {lack}.")
+    return job.has_flash_kernel or trainer.attention_on_any_card if asked is None else asked
+
+
+def _workload(settings: Settings, job: Job) -> Workload | None:
+    """None where the plain cost model describes the trainer."""
+    asked, engine = settings.search_config.workload, settings.engine.name
+    if job.hardware.device.kind == "tpu" and engine != "command" and settings.action == "search":
+        raise InputError(f"engine={engine} is not allowed on a TPU. Use engine=flax, or engine=command.")
+    if engine not in tuning.ENGINES and asked.is_pretraining and not asked.data_file:
+        return None
+    if engine not in (*tuning.ENGINES, "command"):
+        raise InputError(f"engine={engine} does plain pretraining only. This workload needs accelerate or deepspeed.")
+    return resolve_workload(asked, job.model, job.global_batch_size, settings.search_config.train_settings.hf_config)
+
+
+def _space(train: TrainSettings, workload: WorkloadSettings) -> Space:
     fewest, most = train.min_model_parallel_size, train.max_model_parallel_size
     if fewest and most and fewest > most:
         raise InputError(f"{_TRAIN}min_model_parallel_size={fewest} is not allowed: the maximum is {most}.")
@@ -111,6 +135,8 @@ def _space(train: TrainSettings) -> Space:
         mbs=train.micro_batch_sizes,
         act_ckpt_layers=train.act_ckpt_layers,
         zero_stage=train.zero_stages,
+        offload=workload.offloads,
+        rollout_chunk=workload.rollout_chunk_sizes,
         min_model_parallel_size=fewest,
         max_model_parallel_size=most,
         memory_headroom=train.memory_headroom,

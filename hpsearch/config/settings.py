@@ -11,6 +11,7 @@ from hpsearch.config.fields import (
     AnyCase,
     Billions,
     Duration,
+    ExactWords,
     Knobs,
     Layers,
     Length,
@@ -28,6 +29,7 @@ from hpsearch.config.fields import (
     Words,
 )
 from hpsearch.config.inference_settings import InferenceSettings
+from hpsearch.config.workload import WorkloadSettings
 from hpsearch.core.request import Mode, StrategyName
 from hpsearch.core.timing import FEWEST_TIMED_STEPS
 from hpsearch.core.units import Precision
@@ -45,6 +47,8 @@ class TrainSettings(Section):
     vocab_size: OrAuto[Length]
     vocab_file: str | None
     head_dim: OrAuto[Size]
+    tied_embeddings: OrAuto[bool]
+    rope_theta: OrAuto[Annotated[float, Field(gt=0, le=1e15)]]
     num_experts: OrAuto[Size]
     experts_per_token: OrAuto[Size]
     seq_length: OrAuto[Length]
@@ -86,7 +90,9 @@ class TrainSettings(Section):
 
 class SearchConfig(Section):
     default_hardware: str
+    default_engine: AnyCase[str]
     train_settings: TrainSettings
+    workload: WorkloadSettings
     inference_settings: InferenceSettings
 
 
@@ -108,6 +114,7 @@ class ClusterSettings(Section):
     mem: SlurmWord | None
     time_limit: OrAuto[Duration]
     gpus_per_node: Count | AnyCase[Literal["auto"]] | None
+    cpus_per_gpu: Size
     gpus_per_task: Count | None
     job_name_prefix: SlurmWord | None
     sbatch_args: Texts
@@ -121,7 +128,7 @@ class ClusterSettings(Section):
 
 
 class EngineSettings(Section):
-    name: Literal["torch", "command", "megatron", "nemo", "torchtitan"]
+    name: Literal["torch", "accelerate", "deepspeed", "command", "megatron", "nemo", "torchtitan"]
     profile: OrAuto[AnyCase[str]]
     compile: bool
     path: Location | None
@@ -134,7 +141,7 @@ class EngineSettings(Section):
 
 class ProductionSettings(Section):
     trainer: OrAuto[AnyCase[Literal["megatron", "nemo", "bridge", "deepspeed", "accelerate", "torchtitan"]]]
-    command: Words
+    command: ExactWords
     config: Location | None
     time_limit: Duration | None
 

@@ -16,11 +16,13 @@ from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.recipe import ExternalTrainer, LogFormat, Recipe
 from hpsearch.core.request import Space
+from hpsearch.engines import tuning
 from hpsearch.exports import TARGETS
+from hpsearch.exports.merging import option_values, split_command
 from hpsearch.exports.target import Run
 
-_WHEN_OFF = {"tp": 1, "pp": 1, "vp": 1, "cp": 1, "ep": 1, "mbs": 1, "act_ckpt_layers": 0, "zero_stage": 0}
-_KNOBS = (*_WHEN_OFF, "dp", "stage_layers", "sequence_parallel")
+_WHEN_OFF = {"tp": 1, "pp": 1, "vp": 1, "cp": 1, "ep": 1, "mbs": 1, "act_ckpt_layers": 0, "zero_stage": 0, "offload": 0}
+_KNOBS = (*_WHEN_OFF, "rollout_chunk", "dp", "stage_layers", "sequence_parallel")
 _SHORT_NAMES = {"ckpt": "act_ckpt_layers", "zero": "zero_stage"}
 
 
@@ -44,10 +46,17 @@ def resolve_trainers(settings: Settings, cluster: Cluster) -> tuple[ExternalTrai
             if engine.command
             else 'engine=command needs engine.command, such as "python train.py --tp {tp} --mbs {mbs}".'
         )
-    if engine.path and engine.name in ("torch", "command"):
+    if engine.path and engine.name in ("torch", "command", *tuning.ENGINES):
         raise InputError("engine.path is allowed only with engine=megatron, nemo or torchtitan.")
     if engine.name == "torch":
         return None, production
+    if engine.name in tuning.ENGINES:
+        assert production
+        if production.trainer != engine.name:
+            raise InputError(f"production.trainer={production.trainer} is not allowed with engine={engine.name}.")
+        # A pipeline needs a script that is written for it, so it is searched only on request.
+        asks_for_stages = settings.search_config.train_settings.pipeline_parallel_sizes and not production.command
+        return None, replace(production, knobs=frozenset(["pp"] if asks_for_stages else []))
     if production and production.trainer == engine.name:
         recipe = production = replace(production, path=_path(engine, cluster))
     elif engine.name == "command":
@@ -62,7 +71,7 @@ def within_reach_of(recipes: Sequence[Recipe], job: Job, space: Space, notes: li
     """Only what each of these trainers can be told to run."""
     for recipe in recipes:
         target = TARGETS[recipe.trainer]
-        if lack := target.lacks_job(job, recipe):
+        if lack := target.job_refusal(job, recipe):
             raise InputError(f"{target.name} cannot train this job: it {lack}.")
         # Rendered now, so that a mistake in the user's command or config costs no trial.
         plainest = Layout(dp=job.hardware.world_size, stage_layers=(job.model.total_layers,))
@@ -83,9 +92,13 @@ def _production(settings: Settings, cluster: Cluster) -> Recipe | None:
             known = ", ".join(name for name in TARGETS if name != "command")
             raise InputError(f"production.command and production.config need production.trainer: one of {known}.")
         return None
-    if production.config and not TARGETS[trainer].takes_config:
+    option, command = TARGETS[trainer].config_option, split_command(production.command)
+    if production.config and not option:
         raise InputError(f"production.config is not allowed for {trainer}: give its settings in production.command.")
-    config = decoded(production.config.expanduser(), LARGEST_CONFIG) if production.config else None
+    # The launch file names our merged copy in its place, so theirs must not be left behind.
+    named = option_values([*command.starter_options, *command.arguments]).get(option or "")
+    path = production.config or (Path(named) if named else None)
+    config = decoded(path.expanduser(), LARGEST_CONFIG) if path else None
     refuse_secrets("production.command", production.command, cluster.secrets)
     refuse_secrets("production.config", [config or ""], cluster.secrets)
     return Recipe(trainer=trainer, command=production.command, config=config)

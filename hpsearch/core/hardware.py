@@ -14,7 +14,7 @@ Efficiency = Annotated[float, pydantic.Field(gt=0, le=1)]
 Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 STRICT = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
 
-DeviceKind = Literal["cuda", "cpu"]
+DeviceKind = Literal["cuda", "cpu", "tpu"]  # only the user's own command runs on a TPU
 
 
 def _regular_expression(pattern: str) -> str:

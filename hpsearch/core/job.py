@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from hpsearch.core.hardware import Hardware
 from hpsearch.core.units import Precision
+from hpsearch.core.workload import Workload
 
 LONGEST_DEFAULT_SEQUENCE = 4096  # for a model that comes from a config.json
 
@@ -95,6 +96,7 @@ class Job:
     global_batch_size: int
     precision: Precision
     flash_attention: bool = True
+    workload: Workload | None = None  # for a trainer that runs one whole transformers model, or the user's like it
 
     @property
     def has_flash_kernel(self) -> bool:

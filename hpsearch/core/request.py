@@ -31,6 +31,8 @@ class Space:
     mbs: Choices = None
     act_ckpt_layers: Choices = None
     zero_stage: Choices = None
+    offload: Choices = None
+    rollout_chunk: Choices = None
     min_model_parallel_size: int | None = None  # of TP x PP
     max_model_parallel_size: int | None = None
     memory_headroom: float = 0.05  # the share of a device that a ranked layout must leave free

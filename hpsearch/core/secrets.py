@@ -7,9 +7,15 @@ from pathlib import Path
 
 _VARIABLE = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
 # Narrower, since trainers have options such as --eos-token and --json-key.
-_OPTION = r"(?:api|access|secret|wandb)[-_]?key|(?:hf|hub|auth|access|api|github|session|-)[-_]token|secret|password"
-_GIVEN_A_VALUE = re.compile(rf"([\w.-]*(?:{_OPTION}))[\"']?(?:[ \t]*[=:][ \t]*|[ \t]+)[\"']?[\w+][\w+/=-]{{7,}}", re.I)
-_KNOWN_SHAPE = re.compile(r"\b(?:hf_[A-Za-z0-9]{30}|sk-[\w-]{20}|gh[pos]_[A-Za-z0-9]{30}|nvapi-[\w-]{20})")
+_OPTION = r"(?:api|access|secret|wandb)[-_]?key|(?:hf|hub|auth|access|api|github|session)[-_]token|secret|password"
+_VALUE = r"[\"']?[\w+][\w+/=-]{7,}"
+_GIVEN_A_VALUE = re.compile(
+    rf"(?<![\w.-])(?P<name>(?i:[\w.-]*(?:{_OPTION}))(?=[\"']?[ \t]*[=:])|--(?i:token|[\w-]*(?:{_OPTION}))"
+    rf"|[A-Z0-9_]+_(?:KEY|TOKEN)(?==))[\"']?[ \t]*[=: \t][ \t]*{_VALUE}"
+)
+_KNOWN_SHAPE = re.compile(
+    r"\b(?:hf_[A-Za-z0-9]{30}|sk-[\w-]{20}|gh[pos]_[A-Za-z0-9]{30}|nvapi-[\w-]{20})|://[^\s/:@]+:[^\s/@$]+@"
+)
 _SHORTEST = 8
 _CHUNK = 2**24
 
@@ -27,7 +33,7 @@ def secret_values(given: Mapping[str, str]) -> list[str]:
 def find_secret(text: str, values: Iterable[str]) -> str | None:
     """Describes the first one in a text, without repeating it."""
     if match := _GIVEN_A_VALUE.search(text):
-        return f"a value for {match[1]}"
+        return f"a value for {match['name']}"
     return "a key or token" if _KNOWN_SHAPE.search(text) or any(value in text for value in values) else None
 
 

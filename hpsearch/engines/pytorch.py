@@ -92,12 +92,14 @@ class TorchEngine:
             environment=environment,
         )
         attempts = Attempts(self.launcher, self.cluster)
-        outcome = attempts.run(order, launch, {SPEC_FILE: as_json(spec)}, lambda: _Reports(spec, launch))
+        outcome = attempts.run(order, launch, {SPEC_FILE: as_json(spec)}, lambda: Reports(spec, launch))
         return replace(outcome, devices=0) if tracing else outcome
 
 
 @dataclass(frozen=True)
-class _Reports:
+class Reports:
+    """The observer of ranks that report for themselves."""
+
     spec: TrialSpec
     launch: Launch
 

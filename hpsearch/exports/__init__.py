@@ -1,5 +1,7 @@
 """A file per production trainer: what it can express, and its launch files. Trials of it run the same files."""
 
+from dataclasses import replace
+
 from hpsearch.exports import accelerate, bridge, command, deepspeed, megatron, nemo, torchtitan
 
 TARGETS = {
@@ -9,5 +11,5 @@ TARGETS = {
     "deepspeed": deepspeed.TARGET,
     "accelerate": accelerate.TARGET,
     "torchtitan": torchtitan.TARGET,
-    "command": command.TARGET,
+    "command": replace(command.TARGET, fine_tunes=True),
 }

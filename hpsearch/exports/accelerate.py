@@ -6,42 +6,74 @@ from typing import Any
 import yaml
 
 from hpsearch.core.errors import InputError
+from hpsearch.core.workload import OFFLOAD_ALL, OFFLOAD_OPTIMIZER, Workload
 from hpsearch.exports import trainer_arguments
-from hpsearch.exports.merging import option_values, split_command
-from hpsearch.exports.script import MASTER_ADDR, MASTER_PORT, NODE_RANK, Script, beside_script
-from hpsearch.exports.target import Run, Target, lacks_axes, lacks_checkpoint_interval
+from hpsearch.exports.merging import Command, Values, changed_job, option_values, split_command
+from hpsearch.exports.script import FURTHER_ARGUMENTS, MASTER_ADDR, MASTER_PORT, NODE_RANK, Script, beside_script
+from hpsearch.exports.target import Run, Target, lacks_axes
 
-_FILE = "accelerate.yaml"
+_FILE, _TRLX_FILE = "accelerate.yaml", "trlx.yaml"
 _RIVALS = ("deepspeed_config", "megatron_lm_config", "parallelism_config", "fsdp_config", "gpu_ids")
 # Their others either conflict with the layout, or are FSDP 1's.
 _KEPT_OF_FSDP = ("fsdp_auto_wrap_policy", "fsdp_transformer_layer_cls_to_wrap", "fsdp_min_num_params")
 
 
 def _render(run: Run) -> Script:
-    command, hardware = split_command(run.recipe.command), run.job.hardware
-    more = {}
-    if run.layout.zero_stage >= 2:  # left alone, the Trainer holds whole gradients between micro-batches
-        more["accelerator_config"] = _syncing_each_batch(option_values(command.arguments).get("accelerator-config"))
+    command, hardware, workload = split_command(run.recipe.command), run.job.hardware, run.job.workload or Workload()
     meeting = ("--machine_rank", NODE_RANK, "--main_process_ip", MASTER_ADDR, "--main_process_port", MASTER_PORT)
     start = command.start("accelerate", "launch", "--config_file", beside_script(_FILE), *meeting)
+    if hardware.device.kind == "cpu":  # there, `accelerate launch` silently starts one process
+        start = command.torchrun(hardware)
+    ours = _config(run, theirs := _read(run.recipe.config))
+    files = {_FILE: yaml.safe_dump(ours, sort_keys=False)}
+    if workload.objective == "ppo":
+        return Script(
+            words=[*start, *command.program, *command.arguments, FURTHER_ARGUMENTS],
+            files=files | {_TRLX_FILE: yaml.safe_dump(_trlx_keys(run, workload), sort_keys=False)},
+            usage=f"Your script must update its TRLConfig with the keys of {_TRLX_FILE}.",
+        )
     return Script(
-        # On CPUs, `accelerate launch` silently starts one process.
-        words=[
-            *(start if hardware.device.kind == "cuda" else command.torchrun(hardware)),
-            *trainer_arguments.program_with_arguments(run, command, more),
-        ],
-        files={_FILE: yaml.safe_dump(_config(run, _read(run.recipe.config)), sort_keys=False)},
+        words=[*start, *trainer_arguments.program_with_arguments(run, command, _syncing(run, command))],
+        files=files,
         usage="" if command.program else trainer_arguments.USAGE,
-        warnings=trainer_arguments.batch_warnings(run, command),
+        warnings=changed_job(theirs, {"mixed_precision": ours["mixed_precision"]})
+        + trainer_arguments.warnings(run, command),
     )
 
 
-def _syncing_each_batch(theirs: str | None) -> str:
+def as_trainer_arguments(run: Run) -> Values:
+    """What the YAML says of sharding, for ranks that `accelerate launch` did not start."""
+    if not run.layout.zero_stage:
+        return {}
+    fsdp = _config(run, _read(run.recipe.config))["fsdp_config"]
+    renamed = {key.removeprefix("fsdp_").replace("offload_params", "cpu_offload"): value for key, value in fsdp.items()}
+    config = json.dumps(renamed | {"cpu_ram_efficient_loading": False})  # there is no checkpoint to load
+    return {"fsdp": "true", "fsdp_config": config, **_syncing(run, Command())}
+
+
+def _trlx_keys(run: Run, workload: Workload) -> dict[str, Any]:
+    """trlx counts its batches and rollouts for each process."""
+    job, layout = run.job, run.layout
+    batches = {"batch_size": job.global_batch_size // layout.dp, "minibatch_size": layout.mbs}
+    rollouts = {"num_rollouts": workload.num_rollouts // layout.dp, "chunk_size": layout.rollout_chunk}
+    return {
+        "train": batches | {"seq_length": job.model.seq_length},
+        "model": {"num_layers_unfrozen": workload.num_layers_unfrozen or -1},
+        "method": rollouts
+        | {"ppo_epochs": workload.ppo_epochs, "gen_kwargs": {"max_new_tokens": workload.max_new_tokens}},
+    }
+
+
+def _syncing(run: Run, command: Command) -> Values:
+    """Left alone, the Trainer holds whole gradients between micro-batches."""
+    if run.layout.zero_stage < 2:
+        return {}
+    theirs = option_values(command.arguments).get("accelerator-config")
     try:
         config = dict(json.loads(theirs or "{}"))
     except (ValueError, TypeError):
         raise InputError("production.command is not allowed: write --accelerator_config as JSON, not a path.") from None
-    return json.dumps(config | {"gradient_accumulation_kwargs": {"sync_each_batch": True}})
+    return {"accelerator_config": json.dumps(config | {"gradient_accumulation_kwargs": {"sync_each_batch": True}})}
 
 
 def _read(text: str | None) -> dict[str, Any]:
@@ -77,19 +109,25 @@ def _config(run: Run, theirs: dict[str, Any]) -> dict[str, Any]:
             **{key: fsdp[key] for key in _KEPT_OF_FSDP if key in fsdp},
             "fsdp_reshard_after_forward": layout.zero_stage == 3,
             "fsdp_activation_checkpointing": False,  # the Trainer's argument does that, and both must not
-            "fsdp_offload_params": False,
+            "fsdp_offload_params": layout.offload == OFFLOAD_ALL,
         }
     return config
 
 
 def _lacks(run: Run) -> str | None:
-    layout = run.layout
+    layout, workload = run.layout, run.job.workload or Workload()
+    if workload.objective == "ppo" and (layout.zero_stage or layout.act_ckpt_layers):
+        return "runs PPO without sharding or checkpointing"
+    if layout.zero_stage and (workload.is_quantised or workload.optimizer in ("adamw_8bit", "lion", "adafactor")):
+        return "has no FSDP for quantised weights, bitsandbytes' optimizers or Adafactor"
+    if layout.offload == OFFLOAD_OPTIMIZER:
+        return "offloads everything or nothing"
     if layout.zero_stage and run.job.hardware.device.kind == "cpu":
         return "silently runs DDP on CPUs when it is asked for FSDP"
     if layout.zero_stage == 1 and run.micro_batches > 1:
         return "has no ZeRO stage 1"
     # Its TP and CP need changes to the training script.
-    return lacks_axes(layout, "tp", "pp", "cp", "ep") or lacks_checkpoint_interval(layout)
+    return lacks_axes(layout, "tp", "pp") or trainer_arguments.lacks(run)
 
 
 TARGET = Target(
@@ -99,5 +137,6 @@ TARGET = Target(
     render=_render,
     lacks=_lacks,
     lacks_job=trainer_arguments.lacks_job,
-    takes_config=True,
+    config_option="config-file",
+    fine_tunes=True,
 )

@@ -65,6 +65,8 @@ def _layout(run: Run) -> Values:
 
 
 def _lacks_job(job: Job, recipe: Recipe) -> str | None:
+    if job.model.inspected and not recipe.command:
+        return f"has no known recipe for {job.model.family}, so it needs your production.command"
     return None if mcore.kind_of(job.model) == "gpt" else "has recipes for decoders only"
 
 

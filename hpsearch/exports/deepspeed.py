@@ -4,24 +4,39 @@ import json
 from typing import Any
 
 from hpsearch.core.errors import InputError
+from hpsearch.core.job import Job
+from hpsearch.core.recipe import Recipe
+from hpsearch.core.workload import Workload
 from hpsearch.exports import trainer_arguments
 from hpsearch.exports.merging import changed_job, split_command
-from hpsearch.exports.script import Script, beside_script
-from hpsearch.exports.target import Run, Target, lacks_axes, lacks_checkpoint_interval
+from hpsearch.exports.script import FURTHER_ARGUMENTS, Script, beside_script
+from hpsearch.exports.target import Run, Target, lacks_axes
 
 _FILE = "deepspeed.json"
+_SIZED_BY_THE_MODEL = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
 _AUTO_TP = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def _render(run: Run) -> Script:
-    command, theirs = split_command(run.recipe.command), _read(run.recipe.config)
+    command, files = split_command(run.recipe.command), {_FILE: json.dumps(config(run), indent=2) + "\n"}
+    if run.layout.pp > 1:
+        stages = "/".join(map(str, run.layout.stage_layers))
+        return Script(
+            words=[*command.torchrun(run.job.hardware), FURTHER_ARGUMENTS, "--deepspeed_config", beside_script(_FILE)],
+            files=files,
+            usage=f"Give it a script whose PipelineModule has {run.layout.pp} stages, of {stages} layers, "
+            f"and recomputes {'every layer' if run.layout.act_ckpt_layers else 'nothing'}.",
+        )
     program = trainer_arguments.program_with_arguments(run, command, {"deepspeed": beside_script(_FILE)})
-    warnings = changed_job(theirs, {"train_batch_size": run.job.global_batch_size})
+    theirs = _read(run.recipe.config)
+    found = {f"{name}.enabled": theirs[name].get("enabled", "auto") for name in ("bf16", "fp16") if name in theirs}
+    fixed = {f"{name}.enabled": run.job.precision == name for name in ("bf16", "fp16")}
+    warnings = changed_job(theirs | found, fixed | {"train_batch_size": run.job.global_batch_size})
     return Script(
         words=[*command.torchrun(run.job.hardware), *program],
-        files={_FILE: json.dumps(_config(run, theirs), indent=2) + "\n"},
+        files=files,
         usage="" if command.program else trainer_arguments.USAGE,
-        warnings=warnings or trainer_arguments.batch_warnings(run, command),
+        warnings=warnings + trainer_arguments.warnings(run, command),
     )
 
 
@@ -36,12 +51,17 @@ def _read(text: str | None) -> dict[str, Any]:
     return content
 
 
-def _config(run: Run, theirs: dict[str, Any]) -> dict[str, Any]:
-    job, layout = run.job, run.layout
+def config(run: Run) -> dict[str, Any]:
+    job, layout, theirs = run.job, run.layout, _read(run.recipe.config)
     zero = {key: value for key, value in theirs.get("zero_optimization", {}).items() if "offload" not in key}
+    if layout.pp == 1:  # the Trainer then sizes them by the model. DeepSpeed's own take gigabytes
+        zero = dict.fromkeys(_SIZED_BY_THE_MODEL[: 3 if layout.zero_stage == 3 else 1], "auto") | zero
     if layout.zero_stage == 3:  # or the Trainer would save no weights that can be loaded without DeepSpeed
         zero.setdefault("stage3_gather_16bit_weights_on_model_save", True)
-    config = {key: value for key, value in theirs.items() if key not in ("bfloat16", "tensor_parallel")} | {
+    on_cpu = job.hardware.device.kind == "cpu"
+    for key in ("offload_optimizer", "offload_param")[: layout.offload]:
+        zero[key] = {"device": "cpu", "pin_memory": not on_cpu}
+    merged = {key: value for key, value in theirs.items() if key not in ("bfloat16", "tensor_parallel")} | {
         # The Trainer checks this against all ranks, where DeepSpeed counts only the replicas.
         "train_batch_size": job.global_batch_size if layout.tp == 1 else "auto",
         "train_micro_batch_size_per_gpu": layout.mbs,
@@ -51,17 +71,44 @@ def _config(run: Run, theirs: dict[str, Any]) -> dict[str, Any]:
         "fp16": theirs.get("fp16", {}) | {"enabled": job.precision == "fp16"},
     }
     if layout.tp > 1:
-        config["tensor_parallel"] = theirs.get("tensor_parallel", {}) | {"autotp_size": layout.tp}
-    return config
+        merged["tensor_parallel"] = theirs.get("tensor_parallel", {}) | {"autotp_size": layout.tp}
+    is_adamw = (job.workload or Workload()).optimizer in ("adamw", "adamw_unfused")
+    if not is_adamw:
+        merged["zero_allow_untested_optimizer"] = True
+    if layout.offload and (on_cpu or not is_adamw):  # or it would be swapped for DeepSpeed's own Adam
+        merged["zero_force_ds_cpu_optimizer"] = False
+    return {key: value for key, value in merged.items() if value != "auto" or layout.pp == 1}
 
 
 def _lacks(run: Run) -> str | None:
-    layout, model = run.layout, run.job.model
+    layout, model, workload = run.layout, run.job.model, run.job.workload or Workload()
     if layout.pp > 1:
-        return "pipelines only a model that is written as a PipelineModule"
-    if layout.tp > 1 and (model.family not in _AUTO_TP or model.num_kv_heads % layout.tp):
-        return f"has no automatic TP {layout.tp} for this model"
-    return lacks_axes(layout, "cp", "ep") or lacks_checkpoint_interval(layout)
+        return _lacks_pipeline(run)
+    plain = workload.method == "full" and workload.objective == "lm"
+    if layout.tp > 1 and not (plain and model.family in _AUTO_TP and model.num_kv_heads % layout.tp == 0):
+        return f"has no automatic TP {layout.tp} for this model and workload"
+    if layout.tp > 1 and (layout.zero_stage == 3 or layout.offload):
+        return "is not searched with TP under ZeRO 3 or offload"
+    if workload.optimizer == "adafactor" and (layout.zero_stage or run.job.precision != "fp32"):
+        return "flattens the matrices that Adafactor factors, which would change what the model learns"
+    return trainer_arguments.lacks(run)
+
+
+def _lacks_pipeline(run: Run) -> str | None:
+    layout, model = run.layout, run.job.model
+    if "pp" not in run.recipe.knobs:
+        return "pipelines only a PipelineModule: with engine=deepspeed, list pipeline_parallel_sizes to search that"
+    if model.num_decoder_layers or model.inspected or layout.zero_stage > 1:
+        return "pipelines only a known single stack of layers, under ZeRO 0 or 1"
+    if 0 < layout.act_ckpt_layers < max(layout.stage_layers):
+        return "recomputes all of a pipeline's layers, or none"
+    return lacks_axes(layout, "tp", "vp", "cp", "ep")
+
+
+def _lacks_job(job: Job, recipe: Recipe) -> str | None:
+    if job.workload and job.workload.objective == "ppo":
+        return "does not run our PPO, which engine=accelerate does"
+    return trainer_arguments.lacks_job(job, recipe)
 
 
 TARGET = Target(
@@ -70,7 +117,8 @@ TARGET = Target(
     profile="deepspeed",
     render=_render,
     lacks=_lacks,
-    lacks_job=trainer_arguments.lacks_job,
+    lacks_job=_lacks_job,
+    fine_tunes=True,
     has_sequence_parallel=lambda job, recipe: False,
-    takes_config=True,
+    config_option="deepspeed",
 )

@@ -2,7 +2,7 @@
 
 from hpsearch.core.job import Job, ModelSpec
 from hpsearch.exports import mcore
-from hpsearch.exports.merging import Values, changed_job, merge_options, option_values, split_command
+from hpsearch.exports.merging import Values, changed_job, differing, merge_options, option_values, split_command
 from hpsearch.exports.script import FURTHER_ARGUMENTS, Script
 from hpsearch.exports.target import Run, Target
 
@@ -11,8 +11,9 @@ _RIVALS = (
     "recompute-.*|checkpoint-activations|distribute-saved-activations|num-layers-per-virtual-pipeline-stage"
     "|decoder-(first|last)-pipeline-num-layers|account-for-.*-in-pipeline-split|hierarchical-context-parallel-sizes"
     "|microbatch-group-size-per-virtual-pipeline-stage|use-torch-fsdp2|use-megatron-fsdp|use-custom-fsdp"
-    "|data-parallel-sharding-strategy|num-distributed-optimizer-instances|eval-micro-batch-size"
+    "|data-parallel-sharding-strategy|num-distributed-optimizer-instances|eval-micro-batch-size|encoder-seq-length"
 )
+_SHAPE_IF_GIVEN = ("kv-channels", "num-experts", "moe-router-topk")
 _NOT_IN_A_TRIAL = (
     "(no-)?save.*|load|pretrained-checkpoint|(async|non-persistent|ckpt|wandb|tensorboard|exit|profile).*|finetune"
     "|use-checkpoint-args|use-mp-args-from-checkpoint-args|train-samples|lr-(decay|warmup|wsd-decay)-(samples|iters)"
@@ -25,13 +26,32 @@ def _render(run: Run) -> Script:
     job, layout, command = run.job, run.layout, split_command(run.recipe.command)
     kind, theirs = mcore.kind_of(job.model), option_values(command.arguments)
     program = command.program or (f"pretrain_{kind}.py",)
-    shape = _shape(job)
-    arguments = command.arguments or merge_options([], _architecture(job))
+    described = _architecture(job)
+    shape = {**_shape(job), **{name: described[name] for name in _SHAPE_IF_GIVEN if name in theirs}}
+    if "num-query-groups" in theirs:
+        shape["num-query-groups"] = job.model.num_kv_heads
+    if (longest := theirs.get("max-position-embeddings", "")).isdigit() and int(longest) < job.model.seq_length:
+        shape["max-position-embeddings"] = job.model.seq_length
+    arguments = command.arguments or merge_options([], described)
     arguments = merge_options(arguments, {**shape, **_layout(run, is_theirs=bool(command.arguments))}, _RIVALS)
     if run.trial:
         mock = kind == "gpt"  # the other scripts have no mock data, and read the user's
         arguments = merge_options(arguments, _trial(run, theirs, mock), _NOT_IN_A_TRIAL + f"|{_DATA}" * mock)
-    warnings = changed_job(theirs, shape) + mcore.padding_warnings(job.model, layout)
+    warnings = changed_job(theirs, {name: value or "none" for name, value in shape.items()})
+    if command.arguments:  # what their command leaves unsaid, Megatron decides
+        model = job.model
+        precision = next((name for name in ("fp8-format", "bf16", "fp16") if name in theirs), "fp32")
+        found = (
+            {"num-query-groups": model.num_heads, "num-experts": 0} | theirs | {"precision": precision[:4].strip("-")}
+        )
+        assumed = {
+            "num-query-groups": model.num_kv_heads,
+            "num-experts": model.num_experts,
+            "vocab-size": model.vocab_size,
+        }
+        warnings += differing(found, {name: value for name, value in assumed.items() if name not in shape})
+        warnings += differing(found, {"precision": job.precision})
+    warnings += mcore.padding_warnings(job.model, layout)
     if command.arguments and "rampup-batch-size" in theirs:
         warnings.append(
             f"every batch of --rampup-batch-size must be a multiple of DP x MBS = {layout.dp * layout.mbs}."

@@ -14,6 +14,7 @@ Values = Mapping[str, object]
 
 _STARTERS = re.compile(r"torchrun|deepspeed|accelerate|python[\d.]*")
 _STARTER_MODULES = ("torch.distributed.run", "torch.distributed.launch")
+_NODES_AND_MEETING = "nnodes|nproc-per-node|node-rank|master-.*|rdzv-.*|standalone"
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL)
 
 
@@ -23,6 +24,7 @@ class Command:
 
     wrapper: tuple[str, ...] = ()  # what comes before that part, such as `env A=1` or `nsys profile`
     starter: str = ""
+    starter_options: tuple[str, ...] = ()
     program: tuple[str, ...] = ()  # a script, or -m and a module
     arguments: tuple[str, ...] = ()
 
@@ -33,7 +35,8 @@ class Command:
     def torchrun(self, hardware: Hardware) -> list[str]:
         shape = ("--nnodes", str(hardware.num_nodes), "--nproc_per_node", str(hardware.gpus_per_node))
         meeting = ("--node_rank", NODE_RANK, "--master_addr", MASTER_ADDR, "--master_port", MASTER_PORT)
-        return self.start("torchrun", *shape, *meeting)
+        theirs = self.starter_options if PurePath(self.starter).name == "torchrun" else ()
+        return self.start("torchrun", *merge_options(theirs, {}, _NODES_AND_MEETING), *shape, *meeting)
 
 
 def split_command(words: Sequence[str]) -> Command:
@@ -49,6 +52,7 @@ def split_command(words: Sequence[str]) -> Command:
             return Command(
                 wrapper=("env", *wrapper) if wrapper and _ASSIGNMENT.fullmatch(wrapper[0]) else wrapper,
                 starter=words[starters[0]] if starters else "",
+                starter_options=tuple(words[starters[0] + 1 : at]) if starters else (),
                 program=("-m", words[at + 1]) if is_module else (word,),
                 arguments=tuple(words[at + 1 + bool(is_module) :]),
             )
@@ -91,6 +95,7 @@ def merge_overrides(arguments: Sequence[str], ours: Values, drop: str = "") -> l
     """With ++, each of ours works whether the recipe has its key or not."""
     keys = [word.partition("=")[0].lstrip("+~") for word in arguments]
     theirs = [word for word, key in zip(arguments, keys, strict=True) if not (key in ours or re.fullmatch(drop, key))]
+    theirs.sort(key=lambda word: "=" in word and word[0] != "-")  # Hydra wants its flags before all overrides
     return [*theirs, *(f"++{key}={_in_hydra(value)}" for key, value in ours.items())]
 
 
@@ -98,9 +103,18 @@ def changed_job(theirs: Mapping[str, object], ours: Values) -> list[str]:
     """A layout is ours to replace. These values decide what the model learns, so the user must hear of a change."""
     return [
         f"your {name} of {theirs[name]} is replaced by {value}, which the search is for. "
-        "If yours is right, set it in train_settings and search again."
+        "If yours is right, set it in search_config and search again."
         for name, value in ours.items()
         if name in theirs and value is not None and str(theirs[name]) not in (str(value), "auto", "-1")
+    ]
+
+
+def differing(theirs: Mapping[str, object], assumed: Values) -> list[str]:
+    """For values that stay theirs."""
+    return [
+        f"your {name} is {theirs[name]}, but the search is for {value}. If yours is right, set it and search again."
+        for name, value in assumed.items()
+        if name in theirs and str(theirs[name]).lower() != str(value).lower()
     ]
 
 

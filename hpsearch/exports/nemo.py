@@ -3,6 +3,7 @@
 from itertools import accumulate
 from pathlib import PurePath
 
+from hpsearch.core.errors import InputError
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.exports import mcore
@@ -11,6 +12,7 @@ from hpsearch.exports.script import FURTHER_ARGUMENTS, Script, Shell
 from hpsearch.exports.target import Run, Target, lacks_even_stages
 
 _LAUNCHER, _UNDER_THE_LAUNCHER = "main.py", "training."
+_SHAPE_IF_GIVEN = ("model.num_query_groups", "model.kv_channels", "model.num_moe_experts", "model.moe_router_topk")
 _SHARDED_OPTIMIZERS = ("distributed_fused_adam", "mcore_distributed_optim")
 
 
@@ -19,8 +21,11 @@ def _render(run: Run) -> Script:
     uses_launcher = not command.program or PurePath(command.program[0]).name == _LAUNCHER
     prefix = _UNDER_THE_LAUNCHER * uses_launcher
     theirs = {key.removeprefix(prefix): value for key, value in override_values(command.arguments).items()}
-    shape = _shape(job)
-    ours = {**({} if command.program else _architecture(job)), **shape, **_layout(run, theirs)}
+    described = _architecture(job)
+    shape = {**_shape(job), **{key: described.get(key) for key in _SHAPE_IF_GIVEN if key in theirs}}
+    if (optimizer := theirs.get("model.optim.name", "fused_adam")) not in (*_SHARDED_OPTIMIZERS, "fused_adam", "adamw"):
+        raise InputError(f"production.command has the optimizer {optimizer}, but NeMo is searched with a sharded Adam.")
+    ours = {**({} if command.program else described), **shape, **_layout(run, theirs)}
     warnings = changed_job(theirs, shape) + mcore.padding_warnings(job.model, run.layout)
     if uses_launcher and not run.trial:
         arguments = merge_overrides(command.arguments, {prefix + key: value for key, value in ours.items()})
@@ -34,7 +39,7 @@ def _render(run: Run) -> Script:
     if uses_launcher:  # a trial runs what the launcher would, but cannot read the launcher's recipe
         script = f"examples/nlp/language_modeling/megatron_{mcore.kind_of(job.model)}_pretraining.py"
         kept = [word.replace(prefix, "", 1) for word in command.arguments if word.lstrip("+~").startswith(prefix)]
-        defaults = {key: value for key, value in _architecture(job).items() if key not in theirs}
+        defaults = {key: value for key, value in described.items() if key not in theirs}
         kept = merge_overrides([f"++{word.lstrip('+')}" for word in kept if word[0] != "~"], defaults, r"run\..*")
         command = Command(program=(script,), arguments=tuple(kept))
     arguments = merge_overrides(command.arguments, {**ours, **_trial(run)})

@@ -39,11 +39,20 @@ class Target:
     lacks: Callable[[Run], str | None]  # completes "it ...": why it cannot be told to run a layout
     lacks_job: Callable[[Job, Recipe], str | None] = lambda job, recipe: None  # or any layout of a job
     has_sequence_parallel: Callable[[Job, Recipe], bool] = lambda job, recipe: True
-    takes_config: bool = False
+    config_option: str | None = None  # that names its config file, if it has one
+    fine_tunes: bool = False  # it runs a job's workload, and can offload
+
+    def job_refusal(self, job: Job, recipe: Recipe) -> str | None:
+        """Completes "it ..."."""
+        if job.workload and not job.workload.is_pretraining and not self.fine_tunes:
+            return "is exported for plain pretraining only"
+        return self.lacks_job(job, recipe)
 
     def refusal(self, recipe: Recipe, job: Job, layout: Layout) -> str | None:
         if layout.sequence_parallel and not self.has_sequence_parallel(job, recipe):
             return f"{self.name} has no sequence parallelism"
+        if layout.offload and not self.fine_tunes:
+            return f"{self.name} is exported without offload"
         lack = self.lacks(Run(job, layout, recipe))
         return lack and f"{self.name} {lack}"
 

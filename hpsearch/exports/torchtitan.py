@@ -42,6 +42,8 @@ def _render(run: Run) -> Script:
             "model.name": flavor[0],
             "model.flavor": variant if variant.startswith(f"{flavor[1]}_") else flavor[1],
         }
+    elif (named := (theirs.get("model.name", "llama3"), theirs.get("model.flavor", "debugmodel"))) in _FLAVORS.values():
+        raise InputError(f"Your torchtitan config builds {' '.join(map(str, named))}, which is not the search's model.")
     ours = fixed | _layout(run) | _trial(run, theirs)
     for name, value in ours.items():
         section, key = name.split(".")
@@ -161,5 +163,5 @@ TARGET = Target(
     render=_render,
     lacks=_lacks,
     lacks_job=_lacks_job,
-    takes_config=True,
+    config_option="job.config-file",
 )

@@ -28,6 +28,7 @@ class Launch:
     startup_seconds: float = 0  # more time for both, until it is first touched
     # Imports the module once and forks the ranks from it. That fails if the import starts CUDA.
     share_imports: bool = False
+    later_imports: tuple[str, ...] = ()  # that the module makes only when it runs, to be shared too
     environment: dict[str, str] = field(default_factory=dict)
     needs: tuple[Path, ...] = ()  # folders that a container must be able to see
 

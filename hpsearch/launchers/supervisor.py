@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
+from unittest.mock import patch
 
 import psutil
 from pydantic import TypeAdapter
@@ -46,8 +47,10 @@ def _run(launch: Launch) -> Ending:
     _remove(scratch[:2])
     _write_output_to(log_file(launch.folder, 0))
     if launch.share_imports:
-        with suppress(Exception):  # the ranks will fail the same way, and log it
-            importlib.import_module(launch.module)
+        # If this fails, the ranks will fail the same way, and log it.
+        with suppress(Exception), patch.dict(os.environ, launch.environment):
+            for module in (launch.module, *launch.later_imports):
+                importlib.import_module(module)
         gc.freeze()  # or each rank's collector would walk, and so copy, all that was imported, in mid-step
     ranks: dict[int, int] = {}
     try:

@@ -1,5 +1,6 @@
 """BERT with its masked-word head: attention in both directions, and each norm after its residual sum."""
 
+import math
 from dataclasses import replace
 
 from hpsearch.core.job import ModelSpec
@@ -63,5 +64,6 @@ FAMILY = Family(
     ),
     model_type="bert",
     read=_read,
+    batches=((1e9, 256), (1e10, 2048), (math.inf, 4096)),
     shape_problem=even_heads_problem,
 )

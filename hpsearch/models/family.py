@@ -18,6 +18,7 @@ class Family:
     model_type: str  # its name in a config.json
     read: Callable[[ConfigJson], ModelSpec]
     shape_problem: Callable[[ModelSpec], str | None] = lambda model: None  # why the built-in engine cannot build it
+    batches: tuple[tuple[float, int], ...] = ()  # the usual global batch below each size, where it has its own
 
     def shape_of_size(self, parameters: float) -> ModelSpec:
         """The nearest well-tried shape, made deeper or shallower if its size is not near enough."""

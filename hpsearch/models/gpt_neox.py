@@ -21,10 +21,15 @@ def _read(config: ConfigJson) -> ModelSpec:
     )
 
 
-_20B = ModelSpec("gpt_neox", 44, 6144, 24576, 64, 64, 50432, 2048, tied_embeddings=False, gated_mlp=False)
+def _shape(layers: int, hidden: int, heads: int, vocab: int) -> ModelSpec:
+    return ModelSpec("gpt_neox", layers, hidden, 4 * hidden, heads, heads, vocab, 2048, False, False)
+
+
+_OPEN_CALM_LARGE = _shape(24, 1536, 16, 52096)
+_PARALLEL = (_shape(32, 4096, 32, 50432), _shape(44, 6144, 64, 50432))  # Pythia-6.9B and GPT-NeoX-20B
 FAMILY = Family(
-    architecture=replace(CLASSIC, rotary=True, rotates_views=True, dropout=False).stack,
-    shapes=(replace(_20B, parallel_residual=True, rotary_share=0.25),),
+    architecture=replace(CLASSIC, rotary=True, dropout=False).stack,
+    shapes=(_OPEN_CALM_LARGE, *(replace(shape, parallel_residual=True, rotary_share=0.25) for shape in _PARALLEL)),
     model_type="gpt_neox",
     read=_read,
     shape_problem=even_heads_problem,

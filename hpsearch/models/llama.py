@@ -67,5 +67,8 @@ FAMILY = Family(
     model_type="llama",
     read=_read,
     shape_problem=rotary_problem,
-    shapes=tuple(ModelSpec("llama", *shape, 128256, 8192, tied_embeddings=False, gated_mlp=True) for shape in _SHAPES),
+    shapes=tuple(
+        ModelSpec("llama", *shape, 128256, 8192, tied_embeddings=False, gated_mlp=True, rope_theta=5e5, norm_eps=1e-5)
+        for shape in _SHAPES
+    ),
 )

@@ -43,13 +43,12 @@ def _read(config: ConfigJson) -> ModelSpec:
     )
 
 
+_7B = ModelSpec("opt", 32, 4096, 16384, 32, 32, 50272, 2048, tied_embeddings=True, gated_mlp=False, activation="relu")
+_350M = replace(_7B, num_layers=24, hidden_size=1024, ffn_hidden_size=4096, num_heads=16, num_kv_heads=16)
+_125M = replace(_7B, num_layers=12, hidden_size=768, ffn_hidden_size=3072, num_heads=12, num_kv_heads=12)
 FAMILY = Family(
     architecture=_architecture,
-    shapes=(
-        ModelSpec(
-            "opt", 32, 4096, 16384, 32, 32, 50272, 2048, tied_embeddings=True, gated_mlp=False, activation="relu"
-        ),
-    ),
+    shapes=(_125M, replace(_350M, embedding_size=512, norm_first=False, max_positions=2048), _7B),
     model_type="opt",
     read=_read,
     shape_problem=even_heads_problem,

@@ -1,5 +1,6 @@
 """T5 and mT5: an encoder and a decoder, with RMSNorm, no biases, and a learned bias for relative positions."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -85,7 +86,14 @@ def _family(name: str, vocab: int, usual_mlp: str) -> Family:
         )
         for layers, hidden, ffn, heads, head in _SHAPES
     )
-    return Family(_architecture, shapes, name, partial(_read, name, usual_mlp), ungrouped_problem)
+    return Family(
+        _architecture,
+        shapes,
+        name,
+        partial(_read, name, usual_mlp),
+        ungrouped_problem,
+        batches=((1e9, 2048), (math.inf, 1920)),
+    )
 
 
 FAMILY = _family("t5", 29000, "relu")

@@ -13,15 +13,15 @@ from hpsearch.core.result import Candidate
 from hpsearch.core.trainer import Trainer
 from hpsearch.core.trial import Status
 from hpsearch.core.units import readable
-from hpsearch.plan.cost import CostModel
 from hpsearch.plan.rules import checkpoint_refusal
 from hpsearch.plan.space import layouts
+from hpsearch.plan.tuning.cost import cost_model
 
 
 class Plan:
     def __init__(self, job: Job, trainer: Trainer, space: Space) -> None:
         self.job, self.trainer, self.space = job, trainer, space
-        self.cost = CostModel(job, trainer)
+        self.cost = cost_model(job, trainer)
         self.capacity = job.hardware.device.memory_bytes
         self.memory_limit = self.capacity * (1 - space.memory_headroom)
         self._refusals = dict(layouts(job, trainer, space))

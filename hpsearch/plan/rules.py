@@ -6,6 +6,7 @@ from hpsearch.core.job import Job, ModelSpec
 from hpsearch.core.layout import Layout
 from hpsearch.core.trainer import Trainer
 from hpsearch.plan.stages import CHUNKS_WITHOUT_LAYERS
+from hpsearch.plan.tuning.rules import workload_refusal
 
 
 def refusal(job: Job, trainer: Trainer, layout: Layout) -> str | None:
@@ -15,6 +16,7 @@ def refusal(job: Job, trainer: Trainer, layout: Layout) -> str | None:
         or batch_refusal(job, layout)
         or _zero_refusal(trainer, layout)
         or checkpoint_refusal(layout)
+        or workload_refusal(job, layout)
     )
 
 

@@ -4,13 +4,15 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import product
 
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.request import Space
 from hpsearch.core.trainer import Trainer
+from hpsearch.core.workload import NO_OFFLOAD, OFFLOAD_ALL, OFFLOAD_OPTIMIZER
 from hpsearch.plan.rules import grid_refusal, refusal, splits_sequences
-from hpsearch.plan.stages import cut_stages
+from hpsearch.plan.stages import cut_stages, plainer_cuts
 
 
 def layouts(job: Job, trainer: Trainer, space: Space) -> Iterator[tuple[Layout, str | None]]:
@@ -24,16 +26,22 @@ def layouts(job: Job, trainer: Trainer, space: Space) -> Iterator[tuple[Layout, 
         spell_out = not reason and not left_over
         for vp in space.vp or (_interleavings(job.model.total_layers, grid.pp) if spell_out else [1]):
             stage_layers = cut_stages(job.model, trainer, grid.pp * vp)
+            other_cuts = plainer_cuts(job.model, grid.pp * vp) if space.rules else []
             group = grid.pp if vp > 1 else 1
             sizes = divisors(per_replica // group) if spell_out and per_replica % group == 0 else [1]
-            for mbs in space.mbs or sizes:
-                accepted = set[int]()
-                for zero in _zero_stages(trainer, space, grid, spell_out):
-                    if zero == 2 and 1 in accepted and mbs == per_replica and not space.zero_stage:
+            for mbs, chunk in product(space.mbs or sizes, _rollout_chunks(job, space, grid)):
+                shape = replace(grid, vp=vp, mbs=mbs, rollout_chunk=chunk, stage_layers=stage_layers)
+                accepted = set[tuple[int, int]]()
+                for zero, offload in _shardings(job, trainer, space, grid, spell_out):
+                    if zero == 2 and (1, offload) in accepted and mbs == per_replica and not space.zero_stage:
                         continue  # 2 differs from 1 only between micro-batches
-                    layout = replace(grid, vp=vp, mbs=mbs, zero_stage=zero, stage_layers=stage_layers)
-                    refused = reason or refusal(job, trainer, layout) or space.refusal(job, layout)
-                    accepted |= set() if refused else {zero}
+                    layout = replace(shape, zero_stage=zero, offload=offload) if zero or offload else shape
+                    refused = reason or refusal(job, trainer, layout)
+                    if not refused and (refused := space.refusal(job, layout)):
+                        others = (replace(layout, stage_layers=cut) for cut in other_cuts)
+                        taken = next((other for other in others if not space.refusal(job, other)), None)
+                        layout, refused = (taken, None) if taken else (layout, refused)
+                    accepted |= set() if refused else {(zero, offload)}
                     yield layout, refused
 
 
@@ -79,9 +87,23 @@ def _interleavings(layers: int, pp: int) -> list[int]:
     return list(fewest_for_length.values())
 
 
-def _zero_stages(trainer: Trainer, space: Space, grid: Layout, spell_out: bool) -> Sequence[int]:
-    if space.zero_stage:
-        return space.zero_stage
+def _rollout_chunks(job: Job, space: Space, grid: Layout) -> Sequence[int]:
+    if space.rollout_chunk or not job.workload or job.workload.objective != "ppo":
+        return space.rollout_chunk or [0]
+    return divisors(max(job.workload.num_rollouts // (grid.dp or 1), 1))
+
+
+def _shardings(job: Job, trainer: Trainer, space: Space, grid: Layout, spell_out: bool) -> list[tuple[int, int]]:
+    """ZeRO stages, each with what it offloads. That needs a stage of its own even where there is one replica."""
+    has_host = job.workload and job.hardware.device.kind == "cuda" and spell_out and grid.tp * grid.pp == 1
+    pairs = []
+    for offload in space.offload or ((NO_OFFLOAD, OFFLOAD_OPTIMIZER, OFFLOAD_ALL) if has_host else (NO_OFFLOAD,)):
+        usual = [3] if offload == OFFLOAD_ALL else [2, 3] if offload else _zero_stages(trainer, grid, spell_out)
+        pairs += [(zero, offload) for zero in space.zero_stage or usual]
+    return pairs
+
+
+def _zero_stages(trainer: Trainer, grid: Layout, spell_out: bool) -> Sequence[int]:
     stages = [stage for stage in trainer.zero_stages if grid.pp == 1 or stage in trainer.pipeline_zero_stages]
     if not spell_out or grid.dp * grid.cp == 1:
         return stages[:1] or trainer.zero_stages[:1]  # with one replica there is nothing to shard over

@@ -53,6 +53,18 @@ def cut_stages(model: ModelSpec, trainer: Trainer, chunks: int) -> tuple[int, ..
     return tuple(homes[chunk] for chunk in range(chunks))
 
 
+def plainer_cuts(model: ModelSpec, chunks: int) -> list[tuple[int, ...]]:
+    """For trainers that take no other: each stack evenly over chunks of its own, the best first; then all evenly."""
+    if not model.num_decoder_layers or chunks > model.total_layers:
+        return []
+    encoder, decoder, flops = model.num_layers, model.num_decoder_layers, architecture_of(model).flops_in_order
+    shares = [share for share in range(1, chunks) if encoder % share == 0 and decoder % (chunks - share) == 0]
+    work = sum(flops[: encoder + 1]), sum(flops[encoder + 1 :])
+    shares.sort(key=lambda share: max(work[0] / share, work[1] / (chunks - share)))
+    apart = [split_layers(encoder, share) + split_layers(decoder, chunks - share) for share in shares]
+    return [*apart[:1], split_layers(model.total_layers, chunks)]
+
+
 @lru_cache(maxsize=4096)
 def split_layers(layers: int, chunks: int) -> tuple[int, ...]:
     """As evenly as can be. The ends, which also hold the embedding and the head, are the last to get a spare layer."""

@@ -59,6 +59,7 @@ def _job(request: Request) -> dict[str, Any]:
             "training_tokens": round(request.training_tokens),
         },
         "precision": job.precision,
+        "workload": job.workload and vars(job.workload) | {"samples": len(job.workload.samples)},
         "predicted_for": request.trainer.name,
     }
 

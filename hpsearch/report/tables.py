@@ -16,7 +16,7 @@ from hpsearch.report.csvfile import write_csv
 from hpsearch.report.metrics import throughput
 
 _LAYOUT = ("TP", "PP", "DP", "VP", "CP", "EP", "MBS", "Act Ckpt Layers", "ZeRO Stage")
-_STAGES = ("Stage Layers", "Sequence Parallel")
+_STAGES = ("Stage Layers", "Sequence Parallel", "Offload", "Rollout Chunk")
 _PREDICTED = ("Predicted Time per Step", "Predicted Peak Memory GiB")
 _TIMING = ("Time per Step Std", "Timed Steps", "Runs", "Extrapolated")
 
@@ -151,6 +151,8 @@ def _layout(layout: Layout) -> dict[str, object]:
         "ZeRO Stage": layout.zero_stage,
         "Stage Layers": "/".join(map(str, layout.stage_layers)),
         "Sequence Parallel": layout.sequence_parallel,
+        "Offload": layout.offload,
+        "Rollout Chunk": layout.rollout_chunk or None,
     }
 
 

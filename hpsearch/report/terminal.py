@@ -14,10 +14,18 @@ from hpsearch.core.result import Ranking
 from hpsearch.core.timing import spread
 from hpsearch.core.trial import Source
 from hpsearch.core.units import GIB, counted
+from hpsearch.core.workload import OFFLOAD_ALL
 from hpsearch.models import architecture_of
 from hpsearch.report.metrics import throughput
 
-LAYOUT_HEADERS = ("TP", "PP", "DP", "VP", "CP", "EP", "MBS", "Ckpt", "ZeRO")
+LAYOUT_HEADERS = ("TP", "PP", "DP", "VP", "CP", "EP", "MBS", "Ckpt", "ZeRO", "Offload", "Chunk")
+_WHEN_IDLE = {
+    "VP": "1",
+    "CP": "1",
+    "EP": "1",
+    "Offload": "0",
+    "Chunk": "0",
+}  # room is short, so these are then left out
 _WHAT_RUNS = {
     Source.MEASURED: "Each trial runs its layout on every rank.",
     Source.PROFILED: "One rank's share of a few layers is timed; communication and memory are predicted.",
@@ -35,8 +43,7 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int 
     """The first `left` columns hold text, and the rest numbers."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     rows = list(rows)
-    # Room is short, and most jobs have no use for these two.
-    idle = {at for at, header in enumerate(headers) if header in ("CP", "EP") and all(row[at] == "1" for row in rows)}
+    idle = {at for at, header in enumerate(headers) if {row[at] for row in rows} == {_WHEN_IDLE.get(header)}}
     headers, *rows = ([cell for at, cell in enumerate(row) if at not in idle] for row in (headers, *rows))
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index < left else "right", overflow="fold")
@@ -56,6 +63,8 @@ def layout_cells(layout: Layout) -> list[str]:
         layout.mbs,
         layout.act_ckpt_layers,
         layout.zero_stage,
+        layout.offload,
+        layout.rollout_chunk,
     )
     return [str(knob) for knob in knobs]
 
@@ -71,6 +80,8 @@ def describe_layout(layout: Layout) -> str:
     recomputed = (
         f"{counted(layout.act_ckpt_layers, 'checkpointed layer')}" if layout.act_ckpt_layers else "no checkpointing"
     )
+    knobs += [f"rollout chunk {layout.rollout_chunk}"] * bool(layout.rollout_chunk)
+    knobs += [f"{'everything' if layout.offload == OFFLOAD_ALL else 'the optimizer'} offloaded"] * bool(layout.offload)
     return f"{', '.join(knobs)}, micro-batch {layout.mbs}, ZeRO {layout.zero_stage} and {recomputed}"
 
 
@@ -80,8 +91,10 @@ def show_job(request: Request, node_counts: Sequence[int] = ()) -> None:
     size = f"{parameters / 1e9:.3g}B" if parameters >= 1e9 else f"{parameters / 1e6:.3g}M"
     nodes = f"nodes of {job.hardware.gpus_per_node} x {job.hardware.device.name}"
     say(f"{model.family}/{request.size_name} on {nodes if node_counts else job.hardware}", "bold")
-    say(f"{size} parameters in {model.num_layers} layers of width {model.hidden_size}, in {job.precision}.")
+    say(f"{size} parameters in {model.total_layers} layers of width {model.hidden_size}, in {job.precision}.")
     say(f"A step is {job.global_batch_size} sequences of {model.seq_length} tokens.")
+    if (workload := job.workload) and not workload.is_pretraining:
+        say(f"The workload is {workload.objective}, {workload.method}, with {workload.optimizer}.")
     if max(job.hardware.num_nodes, *node_counts, 1) > 1:
         network = job.hardware.device.network_gbps_per_node
         say(f"The network is taken to be {network:g} Gb/s a node (hardware.network_gbps_per_node).")
@@ -157,7 +170,7 @@ def _what_was_observed(request: Request, ranking: Ranking) -> str:
     if ranking.source is Source.PREDICTED:
         return f"Nothing was run: every figure is predicted, for {request.trainer.name}."
     device, winner = request.job.hardware.device, ranking.ranked[0]
-    engine = f"engine={request.external.recipe.trainer}" if request.external else "the built-in engine"
+    engine = "the built-in engine" if request.engine == "torch" else f"engine={request.engine}"
     where = "CPUs, which say nothing about a GPU" if device.kind == "cpu" else "GPUs"
     lines = [f"{'Times and memory' if winner.peak_bytes else 'Times'} were measured with {engine}, on {where}."]
     if not winner.peak_bytes:

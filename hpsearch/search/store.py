@@ -16,7 +16,7 @@ from hpsearch.search.identity import fingerprint
 
 FORMAT_VERSION = 1
 STORE_FILE = "trials.journal"
-KNOBS = ("tp", "pp", "vp", "cp", "ep", "mbs", "act_ckpt_layers", "zero_stage")
+KNOBS = ("tp", "pp", "vp", "cp", "ep", "mbs", "act_ckpt_layers", "zero_stage", "offload", "rollout_chunk")
 _ANY_SIZE = IntDistribution(0, 2**31)
 _TRIAL = TypeAdapter(Trial)
 

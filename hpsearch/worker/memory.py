@@ -62,7 +62,7 @@ class _Counting(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Sequence[type], args: Any = (), kwargs: Any = None
     ) -> Any:
-        if any(kind not in _PLAIN for kind in types):
+        if any(kind not in _PLAIN and not issubclass(kind, torch.nn.Parameter) for kind in types):
             return NotImplemented  # a DTensor unwraps itself, and its local operations come back here
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None:
             return func(*args, **(kwargs or {}))  # DTensor working out a global shape, which takes no memory

@@ -38,7 +38,15 @@ def test_a_name_gives_the_published_shape_nodes_and_batch(name, expected):
     assert asked.folder == Path("results", name.lower())
 
 
-@pytest.mark.parametrize("name", options("search_config"))
+def test_a_file_without_a_batch_takes_its_familys_usual_one():
+    batches = [
+        request(f"search_config={name}", *train(global_batch_size="auto")).job.global_batch_size
+        for name in ("t5/11b", "bert/20b")
+    ]
+    assert batches == [1920, 4096]
+
+
+@pytest.mark.parametrize("name", sorted(set(options("search_config")) - {"hf/auto"}))  # which needs a config.json
 def test_every_preset_has_a_layout_that_fits(name):
     asked = request(f"search_config={name}")
     assert Plan(asked.job, asked.trainer, asked.space).fitting

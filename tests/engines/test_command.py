@@ -54,7 +54,7 @@ def test_the_example_is_searched_end_to_end_and_its_launch_file_trains():
 
 def test_the_fastest_wins_in_any_order_and_one_that_leaves_no_headroom_does_not():
     body = """
-    case $HPSEARCH_MBS in 1) t=4 m=1;; 2) t=1.02 m=70;; 3) t=3 m=1;; 4) t=2 m=1;; 6) t=1.00 m=79;; esac
+    case $HPSEARCH_MBS in 1) t=4 m=1;; 2) t=1020ms m=70;; 3) t=3s m=1;; 4) t=2 m=1;; 6) t=1.00 m=79;; esac
     echo "step_time: 30"
     for _ in 1 2 3 4 5 6; do echo "an error that is harmless; step_time: $t"; echo "peak_memory_gib: $m"; done
     """
@@ -78,6 +78,7 @@ def test_the_fastest_wins_in_any_order_and_one_that_leaves_no_headroom_does_not(
         ("echo 'ValueError: broken'; sleep 600", "timeout", "broken"),
         ("echo step_time: 9; echo step_time: 1", "error", "warming up"),
         ("for _ in 1 2 3 4 5 6 7; do echo 'step_time: 0.001 skipped'; done", "error", "skipped"),
+        ("yes 'step_time: 950 us' | head", "error", "step_time_pattern"),
         ("echo nothing", "error", "step_time_pattern"),
         ("for _ in 1 2 3 4 5 6 7; do echo 'step_time: 0'; done", "error", "no positive number"),
         (f"echo 'layout: world_size=4 mbs=1'; {STEADY}", "error", "world_size=6, but it ran world_size=4"),
@@ -107,6 +108,12 @@ def test_a_first_step_that_every_rank_prints_is_not_a_steady_run():
     """
     assert main(on_script(body, ranks=8, mbs=[1])) == 0
     assert ranked()[0]["Time per Step"] == "0.2"
+
+
+def test_the_plainest_layout_is_tried_before_the_search_gives_up():
+    body = f"[ $HPSEARCH_TP$HPSEARCH_PP$HPSEARCH_MBS = 111 ] || exit 1; {STEADY}"
+    knobs = "engine.knobs=[tp,pp,mbs]"
+    assert main(on_script(body, knobs, "strategy=guided", ranks=2, mbs=(1, 2, 3, 4, 6, 12))) == 0
 
 
 def test_a_port_clash_is_retried_on_another_port_a_bounded_number_of_times():
@@ -200,6 +207,11 @@ def test_a_trial_that_prints_a_flood_does_not_fill_the_controllers_memory():
         (["engine=megatron", "engine.path=nowhere"], ["nowhere", "no such folder"]),
         (["engine=megatron", "trials.mode=full"], ["cannot train on a CPU"]),
         (["engine=torchtitan"], ["no flavor"]),
+        (["production.trainer=megatron", "production.command=python a.py --save $CKPT"], ["$CKPT", "oc.env"]),
+        (["production.trainer=megatron", "production.command=MY_TOKEN=abcdefgh12345 python a.py"], ["MY_TOKEN"]),
+        (["production.trainer=megatron", "production.command=a.py --uri ftp://me:abcdefgh12345@x/"], ["key or token"]),
+        (["production.trainer=nemo", "production.command=python a.py model.optim.name=sgd"], ["sgd"]),
+        (["engine=command", "engine.command=a", r"engine.step_time_pattern=at (?P<step>\d+)"], ["group"]),
         (["production.command=python a.py"], ["production.trainer"]),
         (["production.trainer=megatron", "production.command=bash run.sh"], ["Python script"]),
         (["production.trainer=deepspeed", "production.config=nowhere.json"], ["nowhere.json"]),

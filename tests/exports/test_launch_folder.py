@@ -40,6 +40,13 @@ def test_further_arguments_pass_through_unchanged(tmp_path):
     assert option_values(words)["tensor-model-parallel-size"] == str(best.tp)
 
 
+def test_a_config_that_their_pasted_command_names_is_merged_and_not_lost():
+    Path("my.toml").write_text("[checkpoint]\nenable = true\n")
+    command = r"production.command=torchrun -m torchtitan.train \ --job.config_file my.toml"
+    assert main([*LLAMA, "engine=torchtitan", command]) == 0
+    assert "[checkpoint]\nenable = true" in (RESULTS / "launch/torchtitan.toml").read_text()
+
+
 def test_a_trainer_that_can_take_no_row_gets_the_command_that_searches_for_it():
     assert (
         main([*LLAMA, "engine=megatron", *train(output_top_n=1, tensor_parallel_sizes=[1, 2], micro_batch_sizes=1)])

@@ -111,7 +111,9 @@ def test_nemo_overrides_parse_and_are_valid_in_the_core(name):
 def test_kv_heads_under_tp_4(heads, kv_heads, accepted_by):
     shaped = job(replace(LLAMA_8B, hidden_size=128 * heads, num_heads=heads, num_kv_heads=kv_heads))
     for trainer in ("megatron", "bridge", "nemo", "torchtitan"):
-        offered = runs(trainer, shaped, count=10**6, config="[model]" if trainer == "torchtitan" else None)
+        offered = runs(
+            trainer, shaped, count=10**6, config="[model]\nflavor = 'ours'" if trainer == "torchtitan" else None
+        )
         assert any(run.layout.tp == 4 for run in offered) == (trainer in accepted_by)
     values = {"num_layers": 2, "hidden_size": 128 * heads, "num_attention_heads": heads, "num_query_groups": kv_heads}
     if not accepted_by:
@@ -138,6 +140,26 @@ def test_the_layout_is_merged_into_the_users_command():
         word in line for word in ("99", "sequence-par", "overlap", "recompute", "virtual", "distributed-opt")
     )
     assert "--global-batch-size 64" in line and "global-batch-size of 1024" in script.warnings[0]
+
+
+def test_every_way_in_which_their_model_differs_is_said():
+    line = (
+        "torchrun --max-restarts 3 p.py --num-query-groups 2 --num-experts 8 --kv-channels 64 --vocab-size 32000 --fp16"
+    )
+    command = (*line.split(), "--max-position-embeddings", "4096")
+    script = render(Run(job(LLAMA_8B), layout(32, dp=8), Recipe(trainer="megatron", command=command)))
+    values, said = option_values(script.words[:-1]), " ".join(script.warnings)
+    assert all(
+        word in said for word in ("query-groups", "experts", "kv-channels", "vocab-size", "fp16", "max-position")
+    )
+    kept = ("num-query-groups", "kv-channels", "max-position-embeddings", "max-restarts")
+    assert [values[name] for name in kept] == ["8", "128", "8192", "3"] and "num-experts" not in values
+
+
+def test_hydras_flags_stay_before_its_overrides():
+    recipe = Recipe(trainer="nemo", command=("python", "pre.py", "a=1", "--config-name", "mine"))
+    words = render(Run(job(), layout(32, dp=8, zero_stage=1), recipe)).words
+    assert words[words.index("pre.py") + 1 :][:3] == ["--config-name", "mine", "a=1"]
 
 
 def test_a_trial_is_the_export_without_the_users_data_and_checkpoints():
@@ -173,4 +195,5 @@ def test_t5_is_cut_only_where_each_trainer_can_cut_it():
     assert TARGETS["nemo"].lacks(replace(run, layout=replace(run.layout, stage_layers=(4, 4, 6, 10))))
     split = overrides_of(run, "training.")["model.pipeline_model_parallel_split_rank"]
     assert sum(run.layout.stage_layers[:split]) == 12
+    assert {run.layout.pp for run in runs("nemo", t5, 10**6)} == {1, 2, 4, 8}
     assert TARGETS["bridge"].lacks_job(t5, Recipe(trainer="bridge"))

@@ -132,7 +132,7 @@ def test_the_users_json_keeps_its_optimizer_and_loses_what_conflicts():
     config = json.loads(script.files["deepspeed.json"])
     assert (config["optimizer"], config["zero_optimization"]) == (
         theirs["optimizer"],
-        {"stage": 1, "overlap_comm": True},
+        {"stage": 1, "overlap_comm": True, "reduce_bucket_size": "auto"},
     )
     assert "--gradient_checkpointing" not in script.words and "1e-5" in script.words
     assert "train_batch_size of 8" in script.warnings[0]

@@ -103,7 +103,9 @@ def test_estimates_are_within_5_percent_of_traces_at_every_checkpoint_count(laun
 @st.composite
 def cases(draw):
     model, card = draw(st.sampled_from([GPT_7B, LLAMA_8B])), draw(st.sampled_from(CARDS))
-    cluster = job(model, nodes=draw(st.sampled_from([1, 4])), card=card, precision="fp16")
+    cluster = job(
+        model, nodes=draw(st.sampled_from([1, 4])), card=card, precision="fp16" if card != "tpu_v3" else "bf16"
+    )
     space = {"tp": (draw(st.sampled_from([1, 2, 8])),), "mbs": (1, 2)}
     planned = plan(cluster, draw(st.sampled_from(list(options("trainer")))), **space)
     base = draw(st.sampled_from(planned.bases))
@@ -115,7 +117,9 @@ def test_nothing_beats_the_peak_and_every_stage_adds_up_to_the_step(case):
     planned, shape = case
     cluster, estimate = planned.job, planned.estimate(shape)
     causal_flops = architecture_of(cluster.model).flops_per_sequence * cluster.global_batch_size * 0.88
-    assert estimate.step_time > causal_flops / shape.world_size / (cluster.hardware.device.peak_tflops["fp16"] * 1e12)
+    assert estimate.step_time > causal_flops / shape.world_size / (
+        cluster.hardware.device.peak_tflops[cluster.precision] * 1e12
+    )
     stages = range(shape.pp)
     assert [sum(planned.cost.stage_time(shape, stage)) for stage in stages] == pytest.approx(
         [estimate.step_time] * shape.pp

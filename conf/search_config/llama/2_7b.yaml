@@ -8,6 +8,7 @@ train_settings:
   num_kv_heads: 32
   vocab_size: 32000
   seq_length: 4096
+  rope_theta: 10000
   num_nodes: 16
   global_batch_size: 1024
   num_tokens_in_b: 2000

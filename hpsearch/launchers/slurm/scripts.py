@@ -41,7 +41,9 @@ def job_script(
     tasks = ranks_per_node if task_per_rank else 1
     gpus = (ranks_per_node if cluster.gpus_per_node is None else cluster.gpus_per_node) if on_gpus else 0
     shape = [f"--nodes={nodes}", f"--ntasks-per-node={tasks}"]
-    header = [f"--job-name={name}", *shape, f"--cpus-per-task={ranks_per_node // tasks}"]
+    header = [f"--job-name={name}", *shape]
+    if cluster.cpus_per_gpu:
+        header.append(f"--cpus-per-task={ranks_per_node // tasks * (cluster.cpus_per_gpu if on_gpus else 1)}")
     header += [*([f"--gpus-per-node={gpus}"] if gpus else []), *options, *cluster.sbatch_options]
     header.append("--ignore-pbs")  # or sbatch would take options from #PBS lines, wherever they stand
     srun = [*shape, f"--ntasks={nodes * tasks}", "--kill-on-bad-exit=1", "--export=ALL"]

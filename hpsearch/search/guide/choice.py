@@ -14,7 +14,7 @@ _LIKELY_ENOUGH = 0.25  # to fit, for the leader with fewer checkpointed layers
 _FIRST_STAKE = 0.3  # until something has run, a success is worth as much as a step that is this much faster
 _HOPELESS = 0.02  # and an option is tried unless it is less likely to fit than this
 _AFTER_A_CRASH_ON_ITS_GRID = 0.3
-_AFTER_A_CRASH_WITH_NO_SUCCESS = 0.6  # so a broken set-up costs eight trials, not a hundred
+_AFTER_A_CRASH_WITH_NO_SUCCESS = 0.55  # so a broken set-up costs eight trials, not a hundred
 
 
 class Guide:
@@ -23,6 +23,12 @@ class Guide:
         self._time, self._memory = TimeBelief(options), MemoryBelief(options, capacity, limit)
         layouts = (option.layout for option in options)
         self._grids = np.array([f"{one.tp} {one.pp} {one.cp} {one.ep} {one.vp > 1}" for one in layouts])
+
+        def intricacy(index: int) -> tuple[float, ...]:
+            layout, peak = options[index].layout, max(map(sum, options[index].memories))
+            return peak > limit, layout.tp * layout.pp * layout.cp * layout.ep * layout.vp, layout.mbs, peak
+
+        self._plainest = min(range(len(options)), key=intricacy)
 
     def choose(self, sightings: Sequence[Sighting], best: Sighting | None) -> int | None:
         """The untried option with the largest expected saving: its chance to fit, times what it gains if it does."""
@@ -34,10 +40,15 @@ class Guide:
             worth_it = savings.max() > _WORTH_A_TRIAL * trust**2
             return int(savings.argmax()) if worth_it else self._leader_with_less_checkpointing(best.option, chances)
         if chances.max() < _HOPELESS:
-            return None
+            return self._last_resort(sightings)
         mean = np.sum([forecast.weight * forecast.mean for forecast in forecasts], axis=0)
         fallback = mean[chances >= chances.max() / 2].min()
         return int((chances * (fallback + _FIRST_STAKE - mean)).argmax())
+
+    def _last_resort(self, sightings: Sequence[Sighting]) -> int | None:
+        """A crash may be an OOM in unknown words, or a fault of one kind of parallelism. The plainest has neither."""
+        crashed = any(sighting.ran_out_of_memory is None for sighting in sightings)
+        return self._plainest if crashed and all(sighting.option != self._plainest for sighting in sightings) else None
 
     def _rule_out(self, chances: Array, sightings: Sequence[Sighting], anything_ran: bool) -> None:
         """What was tried, and what is likely to fail as it did."""

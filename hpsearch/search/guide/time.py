@@ -33,6 +33,7 @@ _PART_DOUBTS = Time(
     optimizer=0.5,
 )
 _KNOBS = ("tp", "pp", "vp", "cp", "ep", "mbs", "zero_stage", "sequence_parallel")
+_TUNING_KNOBS = ("offload", "rollout_chunk")  # most searches have neither
 _KNOB_DOUBT = 0.025
 _OWN_DOUBT = 0.02  # shared only by the checkpoint counts of one layout
 _RUN_TO_RUN = 0.01
@@ -52,8 +53,9 @@ class TimeBelief:
         parts = np.array([option.time for option in options])
         self.predicted: Array = np.log(parts.sum(axis=1))
         self._shares: Array = parts / parts.sum(axis=1, keepdims=True) * np.array(_PART_DOUBTS)
-        self._knobs = np.array([[getattr(option.layout, knob) for knob in _KNOBS] for option in options])
-        self._variance = (self._shares**2).sum(axis=1) + len(_KNOBS) * _KNOB_DOUBT**2 + _OWN_DOUBT**2
+        knobs = [*_KNOBS, *(knob for knob in _TUNING_KNOBS if any(getattr(o.layout, knob) for o in options))]
+        self._knobs = np.array([[getattr(option.layout, knob) for knob in knobs] for option in options])
+        self._variance = (self._shares**2).sum(axis=1) + len(knobs) * _KNOB_DOUBT**2 + _OWN_DOUBT**2
 
     def forecasts(self, sightings: Sequence[Sighting]) -> list[Forecast]:
         timed = [sighting for sighting in sightings if sighting.seconds]

@@ -1,0 +1,120 @@
+"""engine=accelerate and engine=deepspeed: hpsearch.worker.tuning, run with the arguments of their launch files."""
+
+import importlib.metadata
+import itertools
+import json
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from hpsearch.core.estimate import Estimate
+from hpsearch.core.job import Job
+from hpsearch.core.protocol import SPEC_FILE, TrialSpec
+from hpsearch.core.recipe import Recipe
+from hpsearch.core.request import TrialSettings
+from hpsearch.core.trial import Order, Outcome
+from hpsearch.core.tuning_spec import TuningSpec
+from hpsearch.core.workload import Workload
+from hpsearch.engines import pytorch
+from hpsearch.engines.attempts import USUAL_STALL_SECONDS, Attempts, as_json, budget_of, time_limit
+from hpsearch.exports import accelerate, deepspeed, trainer_arguments
+from hpsearch.exports.merging import merge_options
+from hpsearch.exports.target import Run
+from hpsearch.launchers.launch import Launch
+
+ENGINES = ("accelerate", "deepspeed")
+_DEEPSPEED_FILE = "deepspeed.json"
+
+
+def libraries(engine: str, workload: Workload) -> list[str]:
+    needs = {
+        "accelerate": True,
+        "deepspeed": engine == "deepspeed",
+        "trl": workload.objective in ("sft", "dpo", "grpo"),
+        "peft": workload.method != "full",
+        "bitsandbytes": workload.is_quantised or workload.optimizer in ("adamw_8bit", "lion"),
+    }
+    return [name for name, is_needed in needs.items() if is_needed]
+
+
+def identity(recipe: Recipe, workload: Workload) -> dict[str, Any]:
+    versions: dict[str, str | None] = dict(pytorch.versions())
+    for name in libraries(recipe.trainer, workload):
+        versions[name] = next((one.version for one in importlib.metadata.distributions(name=name)), None)
+    return {"name": recipe.trainer, "config": recipe.config, "versions": versions}
+
+
+@dataclass(frozen=True)
+class TuningEngine:
+    job: Job
+    recipe: Recipe
+    settings: TrialSettings
+    attempts: Attempts
+    cache: Path  # for the operators that DeepSpeed builds
+    _busy: set[int] = field(default_factory=set)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def run(self, order: Order, estimate: Estimate | None, folder: Path) -> Outcome:
+        hardware, folder = self.job.hardware, folder.absolute()
+        spec, files = self.spec_of(order, estimate, folder)
+        workload = spec.workload
+        with self._build_folder() as builds:
+            environment = {"TORCH_EXTENSIONS_DIR": str(builds), "TRITON_CACHE_DIR": str(builds / "triton")}
+            if hardware.device.kind == "cpu":
+                environment |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
+            launch = Launch(
+                module="hpsearch.worker.tuning.trial",
+                folder=folder,
+                ranks=hardware.world_size,
+                nodes=hardware.num_nodes,
+                on_gpus=hardware.device.kind == "cuda",
+                max_seconds=time_limit(estimate, self.settings),
+                stall_seconds=self.settings.stall_seconds or USUAL_STALL_SECONDS,
+                share_imports=hardware.device.kind == "cpu",  # these libraries start CUDA when they are imported
+                later_imports=tuple(
+                    f"trl.trainer.{workload.objective}_trainer" if name == "trl" else name
+                    for name in libraries(self.recipe.trainer, workload)
+                ),
+                environment=environment | {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": str(folder / "cache")},
+            )
+            files[SPEC_FILE] = as_json(spec)
+            return self.attempts.run(order, launch, files, lambda: pytorch.Reports(spec.trial, launch))
+
+    def spec_of(self, order: Order, estimate: Estimate | None, folder: Path) -> tuple[TuningSpec, dict[str, str]]:
+        """With the other files that it names."""
+        job, run = self.job, Run(self.job, order.layout, self.recipe)
+        assert job.workload
+        trial = TrialSpec(
+            model=job.model,
+            global_batch_size=job.global_batch_size,
+            precision=job.precision,
+            layout=order.layout,
+            device=job.hardware.device.kind,
+            memory_bytes=int(job.hardware.device.memory_bytes),
+            budget=budget_of(order, estimate, self.settings),
+        )
+        values = trainer_arguments.values(run)
+        if self.recipe.trainer == "accelerate":
+            arguments = merge_options([], {**values, **accelerate.as_trainer_arguments(run)})
+            return TuningSpec(trial=trial, workload=job.workload, arguments=tuple(arguments)), {}
+        path = str(folder / _DEEPSPEED_FILE)
+        spec = TuningSpec(trial=trial, workload=job.workload, arguments=(), deepspeed_config=path)
+        spec = replace(spec, arguments=tuple(merge_options([], {**values, "deepspeed": path})))
+        return spec, {_DEEPSPEED_FILE: json.dumps(deepspeed.config(run), indent=1)}
+
+    @contextmanager
+    def _build_folder(self) -> Iterator[Path]:
+        """No two running trials share one, so any lock in it was left by a killed build, and would hang the next."""
+        with self._lock:
+            number = next(number for number in itertools.count() if number not in self._busy)
+            self._busy.add(number)
+        try:
+            folder = self.cache.absolute() / f"builds{number}"
+            for stale in folder.rglob("lock"):
+                stale.unlink()
+            yield folder
+        finally:
+            self._busy.discard(number)

@@ -1,0 +1,1 @@
+"""The cost of fine-tuning and RLHF on one whole transformers model for each replica."""

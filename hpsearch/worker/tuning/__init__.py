@@ -1,0 +1,1 @@
+"""Trials under Accelerate and DeepSpeed: the real Trainer and TRL trainers, PPO, and DeepSpeed's pipeline."""

@@ -1,0 +1,97 @@
+"""One rank of one trial under Accelerate or DeepSpeed. It reads the spec in its folder, and leaves its report."""
+
+import os
+import time
+import traceback
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hpsearch.core.layout import Layout
+from hpsearch.core.protocol import HEARTBEAT_FILE, SPEC_FILE, RankReport, read_message, report_file, write_message
+from hpsearch.core.trial import Status
+from hpsearch.core.tuning_spec import TuningSpec
+from hpsearch.worker.devices import DTYPES
+from hpsearch.worker.failures import describe
+from hpsearch.worker.tuning import pipeline, ppo, trainers
+from hpsearch.worker.tuning.clock import WATCHED_STEPS, Clock, Stopwatch
+from hpsearch.worker.tuning.data import token_rows
+from hpsearch.worker.tuning.group import join
+from hpsearch.worker.tuning.model import build_model
+
+
+def main(arguments: list[str]) -> int:
+    folder = Path(arguments[0])
+    try:
+        report = measure(read_message(folder / SPEC_FILE, TuningSpec), folder)
+    except Exception as error:
+        status, message = describe(error)
+        report = RankReport(status=status, message=message, finished_at=time.time())
+        traceback.print_exc()
+    write_message(report_file(folder, int(os.environ["RANK"])), report)
+    return 0 if report.status is Status.OK else 1
+
+
+def measure(spec: TuningSpec, folder: Path) -> RankReport:
+    trial, host = spec.trial, join(spec)
+    run = _on_pipeline if trial.layout.pp > 1 else _on_ppo if spec.workload.objective == "ppo" else _on_trainer
+    arguments = (
+        None if trial.layout.pp > 1 else trainers.training_arguments(spec, trial.budget.max_steps + WATCHED_STEPS)
+    )
+    host.limit_memory(trial.memory_bytes)
+    with Clock(host, trial.budget, (folder / HEARTBEAT_FILE).touch) as clock:
+        layout = run(spec, arguments, host.device, clock)
+    allocated, held = host.peak_memory()
+    return RankReport(
+        status=Status.OK,
+        layout=layout,
+        steps=tuple(clock.steps),
+        allocated_bytes=allocated,
+        device_bytes=held,
+        gpu=host.readings(),
+    )
+
+
+def _on_trainer(spec: TuningSpec, arguments: Any, device: torch.device, clock: Clock) -> Layout:
+    trainer = trainers.build_trainer(spec, arguments, build_model(spec, device))
+    trainer.add_callback(Stopwatch(clock, trainer))
+    trainer.train()
+    if trainer.args.device.type != device.type:
+        raise RuntimeError(f"Accelerate trained on {trainer.args.device.type}, not on {device.type}")
+    return trainers.observed_layout(trainer, spec.trial.layout)
+
+
+def _on_ppo(spec: TuningSpec, arguments: Any, device: torch.device, clock: Clock) -> Layout:
+    from accelerate import Accelerator
+    from transformers import Trainer
+
+    trial, workload, layout = spec.trial, spec.workload, spec.trial.layout
+    accelerator = Accelerator(cpu=device.type == "cpu", mixed_precision=trial.precision.replace("fp32", "no"))
+    kind, options = Trainer.get_optimizer_cls_and_kwargs(arguments)
+    reward = ppo.reward_model(workload, DTYPES[trial.precision], device)
+    learner = ppo.Ppo(
+        build_model(spec, device), reward, workload, accelerator, lambda weights: kind(weights, **options)
+    )
+    length = trial.model.seq_length - workload.max_new_tokens
+    rows = token_rows(spec, workload.num_rollouts // layout.dp, length)
+    prompts = torch.tensor([(row * length)[:length] for row in rows], device=device)
+    updates = workload.ppo_epochs * workload.num_rollouts // trial.global_batch_size
+    while True:
+        _, applied = learner.iterate(prompts, layout, trial.global_batch_size // layout.dp, clock.on_progress)
+        if clock.step_ended(applied > 0, share=updates):
+            is_joined = isinstance(learner.policy, torch.nn.parallel.DistributedDataParallel)
+            return replace(layout, dp=accelerator.num_processes if is_joined else 1)
+
+
+def _on_pipeline(spec: TuningSpec, arguments: None, device: torch.device, clock: Clock) -> Layout:
+    engine = pipeline.start_engine(spec, pipeline.build_pipeline(spec, device))
+    engine.module.register_forward_pre_hook(lambda *_: clock.on_progress())
+    batches = pipeline.micro_batches(spec, engine.grid.get_data_parallel_id())
+    while True:
+        skipped = engine.skipped_steps
+        engine.train_batch(batches)
+        if clock.step_ended(engine.skipped_steps == skipped):
+            ran = {"pp": engine.num_stages, "dp": engine.dp_world_size, "mbs": engine.micro_batch_size}
+            return replace(spec.trial.layout, **ran, zero_stage=int(engine.zero_optimization_stage()))

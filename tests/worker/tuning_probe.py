@@ -1,0 +1,53 @@
+"""A rank that trains known weights under DeepSpeed for a few steps, and writes down its losses."""
+
+import json
+import os
+import zlib
+from pathlib import Path
+
+import deepspeed
+import torch
+
+from hpsearch.core.protocol import SPEC_FILE, read_message
+from hpsearch.core.tuning_spec import TuningSpec
+from hpsearch.worker.tuning import pipeline, trainers
+from hpsearch.worker.tuning.group import join
+from hpsearch.worker.tuning.model import build_model
+
+STEPS, LEARNING_RATE = 3, 1e-2
+ADAMW = {"learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant", "weight_decay": 0.01}
+
+
+@torch.no_grad()
+def set_known_weights(model):
+    for name, weight in model.named_parameters():
+        with deepspeed.zero.GatheredParameters(weight, modifier_rank=0):
+            seed = zlib.crc32(
+                name.replace("_checkpoint_wrapped_module.", "").replace("lm_head", "model.embed_tokens").encode()
+            )
+            weight.copy_(
+                0.1 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(seed)) + (weight.ndim == 1)
+            )
+
+
+def main(arguments):
+    folder = Path(arguments[0])
+    spec = read_message(folder / SPEC_FILE, TuningSpec)
+    host = join(spec)
+    if spec.trial.layout.pp > 1:
+        pipeline.LEARNING_RATE, stages = LEARNING_RATE, pipeline.build_pipeline(spec, host.device)
+        set_known_weights(next(module for module in stages.modules() if isinstance(module, pipeline.Stage)).chunk)
+        engine = pipeline.start_engine(spec, stages)
+        batches = pipeline.micro_batches(spec, engine.grid.get_data_parallel_id())
+        losses = [engine.train_batch(batches).item() for _ in range(STEPS)]
+    else:
+        options = trainers.training_arguments(
+            spec, STEPS, **ADAMW | {"weight_decay": 0}, logging_strategy="steps", logging_steps=1
+        )
+        set_known_weights(model := build_model(spec, host.device))
+        trainer = trainers.build_trainer(spec, options, model)
+        trainer.train()
+        assert trainers.observed_layout(trainer, spec.trial.layout) == spec.trial.layout
+        losses = [float(entry["loss"]) for entry in trainer.state.log_history if "loss" in entry]
+    (folder / f"losses{os.environ['RANK']}.json").write_text(json.dumps(losses))
+    return 0
