@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import inference_accuracy
 from published import FILES, Run, median_errors, observations, read_runs
 
 from hpsearch.config.catalog import load_trainer
@@ -83,12 +84,15 @@ def regressions(lines: Sequence[Line], promised: dict[str, float]) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    runs = read_runs(parser.parse_args().folder)
+    folder = parser.parse_args().folder
+    runs = read_runs(folder)
+    latencies, serving_verdicts = inference_accuracy.tables(inference_accuracy.read_batches(folder))
     times, memory = error_tables(runs)
     tables = {
         ("Step time", "hpsearch", "Generic profile", "Calculon", "llm-analysis", "Target"): times,
         ("Peak memory", "hpsearch", "Generic profile", "Target"): memory,
-        ("Verdict", "Wrong", "Rows", "Target"): list(verdict_table(runs)),
+        ("Verdict", "Wrong", "Rows", "Target"): [*verdict_table(runs), *serving_verdicts],
+        ("Latency", "hpsearch", "Rows", "Target"): latencies,
     }
     for header, lines in tables.items():
         print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")

@@ -19,7 +19,10 @@ from tests.builders import read_rows, request, train
 from tests.processes import assert_all_end, wait_until
 
 MAIN = str(Path(__file__).parents[1] / "main.py")
-TOY = train(gpus_per_node=2, num_layers=2, hidden_size=32, vocab_size=128, seq_length=16, global_batch_size=4)
+TOY = [
+    "run_inference_hp_search=false",
+    *train(gpus_per_node=2, num_layers=2, hidden_size=32, vocab_size=128, seq_length=16, global_batch_size=4),
+]
 GRID = [
     *TOY,
     "strategy=grid",

@@ -1,24 +1,29 @@
 """Picks the action. Each is imported only when it runs, and so loads only the libraries that it uses."""
 
+from collections.abc import Callable
+from functools import partial
+
 from hpsearch.config.compose import Given, load_settings
 from hpsearch.config.machine import detect_machine
 from hpsearch.config.request import build_request
-from hpsearch.core.errors import InputError
+from hpsearch.config.serving import build_serving_request, generates
+from hpsearch.config.settings import Settings
+from hpsearch.core.errors import InputError, NoWinnerError, SchedulerError
 from hpsearch.core.request import Request
+from hpsearch.report.terminal import say
+
+_TURN_ON = "add run_inference_hp_search=true"
 
 
 def run(given: Given) -> Request | None:
-    """Returns what it ran, unless each row of a file said that."""
+    """Returns the training request, unless each row of a file said what to run."""
     settings = load_settings(given)
     if settings.action == "predict":
         from hpsearch.actions import predict
 
         predict.run(settings.layouts, settings.output, given.values)
         return None
-    if not settings.run_training_hp_search:
-        raise InputError("run_training_hp_search=false leaves nothing to do: there is no inference search.")
     request = build_request(settings, given, detect_machine())
-    node_counts = settings.search_config.train_settings.num_nodes
     if settings.action == "explain":
         from hpsearch.actions import explain
 
@@ -27,12 +32,60 @@ def run(given: Given) -> Request | None:
         from hpsearch.actions import profile
 
         profile.run(request, settings.layout)
-    elif settings.action == "plan":
+    else:
+        _run_searches(settings, request)
+    return request
+
+
+def _run_searches(settings: Settings, request: Request) -> None:
+    """Bad input for either stops both before they start. After that, one's failure does not stop the other."""
+    inference, why_not = _inference_search(settings, request)
+    if not (settings.run_training_hp_search or inference):
+        raise InputError(f"run_training_hp_search=false leaves nothing to do. {why_not or f'To go on, {_TURN_ON}.'}")
+    training = partial(_training_search, settings, request) if settings.run_training_hp_search else None
+    errors = []
+    for search in filter(None, [training, inference]):
+        try:
+            search()
+        except (NoWinnerError, SchedulerError) as error:
+            errors.append(error)
+    if why_not:
+        say(why_not)
+    if errors:
+        raise type(errors[0])("\nerror: ".join(map(str, errors))) if errors[1:] else errors[0]
+
+
+def _training_search(settings: Settings, request: Request) -> None:
+    if settings.action == "plan":
         from hpsearch.actions import plan, scale
 
+        node_counts = settings.search_config.train_settings.num_nodes
         scale.run(request, sorted(node_counts)) if len(node_counts) > 1 else plan.run(request)
     else:
         from hpsearch.actions import search
 
         search.run(request, new_trials=settings.action == "search")
-    return request
+
+
+def _inference_search(settings: Settings, request: Request) -> tuple[Callable[[], None] | None, str | None]:
+    """The search, or else what to tell the user. Unless it is asked for, it runs only where that costs little."""
+    wanted = settings.run_inference_hp_search
+    if wanted is False:
+        return None, None
+    if not generates(request.job.model):
+        return None, f"{request.job.model.family} generates no text, so it has no inference search." if wanted else None
+    if not wanted and not settings.has_inference_settings:
+        return None, f"To search for the best serving layout too, {_TURN_ON}."
+    if not wanted and {settings.engine.name, settings.search_config.inference_settings.run.engine} != {"torch"}:
+        return (
+            None,
+            f"The engine is not the built-in one, so for the inference search, {_TURN_ON}.",
+        )
+    from hpsearch.actions.serve import InferenceSearch
+
+    search = InferenceSearch(build_serving_request(settings, request), settings.action)
+    if not wanted and search.submits_jobs:
+        return None, f"The inference search would submit jobs, so to run it, {_TURN_ON}."
+    if settings.run_training_hp_search and search.lacks_trials:
+        return None, "No inference trials of this job are stored, so there are none to report."
+    return search.run, None

@@ -1,25 +1,38 @@
-"""Sets up what runs a search's trials: the launcher for its cluster, and its engine on that."""
+"""Runs a search's trials: the launcher for its cluster, its engine on that, and the loop over both."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from hpsearch.actions.engines import engine_for, identity_of
+from hpsearch.actions.engines import identity_of
+from hpsearch.core.cluster import Cluster
+from hpsearch.core.layout import Layout
 from hpsearch.core.protocol import read_message
 from hpsearch.core.request import Request
-from hpsearch.core.trial import Order, Source
-from hpsearch.core.units import counted
+from hpsearch.core.result import Result
+from hpsearch.core.trial import Order, Outcome, Source, Trial
+from hpsearch.core.units import GIB, counted
 from hpsearch.engines.attempts import ORDER_FILE, Engine
 from hpsearch.launchers.launch import Launcher
 from hpsearch.launchers.slurm.jobs import JobLauncher, cancel_left_over, left_over
 from hpsearch.launchers.slurm.steps import StepLauncher
 from hpsearch.report.folder import ResultsFolder
+from hpsearch.report.progress import LiveProgress
 from hpsearch.report.terminal import say
+from hpsearch.search.loop import Search, as_predicted, device_hours
+from hpsearch.search.memory import TOO_LARGE
+from hpsearch.search.methods import Method
+from hpsearch.search.ranking import Expectations
+from hpsearch.search.store import Store
 
+_MOST_TRACES_AT_ONCE = 4
+_BYTES_PER_TRACE = GIB
 _NO_BEARING_ON_SPEED = ("--account", "--qos", "--reservation", "--mail", "--comment", "--nice")
 
 
@@ -43,26 +56,92 @@ def engine_identity(request: Request, source: Source) -> dict[str, Any]:
     return engine | {name: value for name, value in surroundings.items() if value}
 
 
-@contextmanager
-def open_engine(request: Request, source: Source, folder: ResultsFolder, local: Launcher) -> Iterator[Engine]:
-    cluster, launcher = request.cluster, local
-    with JobLauncher(cluster, say) as jobs:
-        if uses_slurm(request, source):
-            launcher = StepLauncher(cluster, local) if cluster.in_allocation else jobs
-        else:
-            cluster = replace(cluster, container=None)
-        yield engine_for(request, source, launcher, cluster, folder.compiled)
+def submits_jobs(request: Request, source: Source) -> bool:
+    return uses_slurm(request, source) and not request.cluster.in_allocation
 
 
-def jobs_to_rejoin(request: Request, source: Source, folder: ResultsFolder, fingerprint: str) -> dict[Order, Path]:
+@dataclass(frozen=True, kw_only=True)
+class Trials:
+    """Those of one search, for training or for inference."""
+
+    request: Request
+    source: Source
+    folder: ResultsFolder
+    fingerprint: str
+    plan: Expectations
+    method: Method
+    store: Store
+    engine_on: Callable[[Launcher, Cluster], Engine]
+    logs_name: Callable[[Layout], str]
+    progress: LiveProgress
+
+    def run(self, trials: list[Trial], local: Launcher) -> None:
+        """Adds to the stored ones."""
+        request, source, folder = self.request, self.source, self.folder
+        under_way = _jobs_to_rejoin(request, source, folder, self.fingerprint)
+        rejoining = dict(under_way)
+
+        def run_trial(engine: Engine, order: Order) -> Outcome:
+            logs = folder.logs / self.logs_name(order.layout)
+            folder.claim([logs], self.fingerprint)
+            if earlier_runs := sum(trial.layout == order.layout for trial in trials):
+                logs /= f"run{earlier_runs + 1}"
+            estimate = None if source is Source.PROFILED else self.plan.estimate(order.layout)
+            return engine.run(order, estimate, rejoining.pop(order, logs))
+
+        with self._open_engine(local) as engine, self.progress:
+            stop = Search(
+                method=self.method,
+                limits=request.search_limits,
+                store=self.store,
+                run_trial=partial(run_trial, engine),
+                progress=self.progress,
+                at_once=self._at_once(),
+                imagine=partial(as_predicted, self.plan) if source is Source.MEASURED else None,
+            ).run(trials, list(under_way))
+        on_gpus = request.job.hardware.device.kind == "cuda" and source is not Source.TRACED
+        cost = f" and {device_hours(trials):.3g} GPU-hours" if on_gpus else ""
+        say(f"Stopped after {counted(len(trials), 'trial')}{cost}: {stop}.")
+
+    @contextmanager
+    def _open_engine(self, local: Launcher) -> Iterator[Engine]:
+        cluster, launcher = self.request.cluster, local
+        with JobLauncher(cluster, say) as jobs:
+            if uses_slurm(self.request, self.source):
+                launcher = StepLauncher(cluster, local) if cluster.in_allocation else jobs
+            else:
+                cluster = replace(cluster, container=None)
+            yield self.engine_on(launcher, cluster)
+
+    def _at_once(self) -> int:
+        machine = self.request.machine
+        if self.source is Source.TRACED:
+            return max(1, min(machine.cores, machine.host_memory_bytes // 2 // _BYTES_PER_TRACE, _MOST_TRACES_AT_ONCE))
+        return self.request.cluster.max_jobs if submits_jobs(self.request, self.source) else 1
+
+
+def why_every_trial_failed(
+    failed: Sequence[Result], name: Callable[[Layout], str], folder: ResultsFolder, if_too_large: str, cut_short: bool
+) -> str:
+    status, count = Counter(result.status for result in failed).most_common(1)[0]
+    example = next(result for result in failed if result.status is status)
+    fix = if_too_large if status in TOO_LARGE else "Once the cause is fixed, add trials.retry_failed=true."
+    if cut_short:
+        fix = "A limit ended the search with layouts untried: raise limit_search_runs or max_gpu_hours."
+    return (
+        f"Every trial failed; {count} of {len(failed)} with {status}, such as {name(example.layout)}: "
+        f"{example.message.rstrip('. ')}. {fix} See {folder.failures} and the logs in {folder.logs}."
+    )
+
+
+def _jobs_to_rejoin(request: Request, source: Source, folder: ResultsFolder, fingerprint: str) -> dict[Order, Path]:
     """Those that a killed controller of this search left, with their folders. Another search's are cancelled."""
-    submits_jobs = uses_slurm(request, source) and not request.cluster.in_allocation
     ours, cancelled = {}, 0
     for logs in left_over(folder.logs) if request.machine.has_slurm else ():
         order = _order_in(logs)
         if (
             order
-            and submits_jobs
+            and submits_jobs(request, source)
             and folder.owner_of(folder.logs / logs.relative_to(folder.logs).parts[0]) == fingerprint
         ):
             ours[order] = logs

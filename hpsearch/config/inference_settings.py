@@ -4,10 +4,32 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from hpsearch.config.fields import AnyCase, Duration, Length, Location, Many, OrAuto, Section, Size, Text, Whole
+from hpsearch.config.fields import (
+    AnyCase,
+    Duration,
+    Length,
+    Location,
+    Many,
+    OrAuto,
+    Pattern,
+    Section,
+    Size,
+    Text,
+    Whole,
+    Words,
+)
 
 
 class InferenceRun(Section):
+    engine: AnyCase[Literal["torch", "vllm", "command"]]
+    profile: OrAuto[AnyCase[str]]
+    vllm_model: OrAuto[Text]
+    vllm_args: Words
+    command: Words
+    latency_pattern: Annotated[Pattern, Field(min_length=1)]
+    peak_memory_pattern: Pattern | None
+    layout_pattern: Pattern | None
+
     model_type: Text | None
     model_train_name: Text | None
     gpus_per_node: OrAuto[Size]

@@ -10,6 +10,7 @@ from hpsearch.core.errors import InputError
 
 _NO_PATH = "hpsearch needs no path to itself"
 _NO_LAUNCHER = "trials need no launcher. To time NeMo itself, use engine=nemo"
+_SAME_MODEL = "the inference search takes the model of train_settings"
 _TOP_LEVEL = {
     "cluster_type": "cluster=NAME decides where trials run",
     "bignlp_hp_tool_path": _NO_PATH,
@@ -22,7 +23,9 @@ _TOP_LEVEL = {
 }
 _UNUSED = _TOP_LEVEL | {
     "search_config.train_settings.override_search_num_nodes": "trials use num_nodes",
-    "search_config.inference_settings": "only training is searched",
+    "search_config.inference_settings.run.model_type": _SAME_MODEL,
+    "search_config.inference_settings.run.model_train_name": _SAME_MODEL,
+    "search_config.inference_settings.benchmark.triton_wait_time_s": "no Triton server is started",
 }
 DEFAULTS = dict.fromkeys(_TOP_LEVEL, ".")  # for the interpolations that name them
 _IN_NEMO = {

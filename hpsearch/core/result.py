@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from hpsearch.core.estimate import Estimate
 from hpsearch.core.layout import Layout
 from hpsearch.core.trial import Outcome, Source, Status
+from hpsearch.core.units import readable
 
 
 @dataclass(frozen=True)
@@ -44,3 +45,12 @@ class Ranking:
     source: Source
     ranked: tuple[Result, ...]  # fastest first
     failed: tuple[Result, ...]
+
+
+def memory_verdict(peak: float, capacity: float, headroom: float) -> tuple[Status, str]:
+    need = f"needs {readable(peak)} of {readable(capacity)}"
+    if peak > capacity:
+        return Status.OOM, need
+    if peak > capacity * (1 - headroom):
+        return Status.NO_HEADROOM, f"{need}, and memory_headroom asks for {headroom * 100:g}% free"
+    return Status.OK, ""

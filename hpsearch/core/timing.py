@@ -16,6 +16,7 @@ _RUN_TO_RUN = 0.005  # even steady steps differ this much between two runs
 class Step:
     seconds: float
     applied: bool = True  # false when a loss scaler skipped the optimizer
+    first_token: float | None = None  # where a step is the generation of a batch: the seconds until then
 
 
 @dataclass(frozen=True)

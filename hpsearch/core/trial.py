@@ -76,6 +76,7 @@ class Outcome:
     gpu: GpuReadings | None = None
     extrapolated: bool = False  # the step times follow from shortened steps
     pieces: PieceTimes | None = None  # of a slice
+    first_token_times: tuple[float, ...] = ()  # where a step is the generation of a batch
     wall_seconds: float = 0.0
     devices: int = 0  # that were busy for so long
 

@@ -4,23 +4,26 @@ import hashlib
 import statistics
 import subprocess
 import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hpsearch.core.estimate import Estimate
 from hpsearch.core.job import Job
 from hpsearch.core.protocol import HEARTBEAT_FILE, log_file
-from hpsearch.core.recipe import ExternalTrainer, LogFormat
+from hpsearch.core.recipe import ExternalTrainer
 from hpsearch.core.request import TrialSettings
 from hpsearch.core.timing import FEWEST_TIMED_STEPS, Budget, Step, is_enough, settled
 from hpsearch.core.trial import Order, Outcome, Status
 from hpsearch.engines import outcomes
-from hpsearch.engines.attempts import USUAL_STALL_SECONDS, Attempts, budget_of, time_limit
+from hpsearch.engines.attempts import USUAL_STALL_SECONDS, Attempts, Observer, budget_of, time_limit
 from hpsearch.engines.logs import NodeLog
 from hpsearch.exports import TARGETS
 from hpsearch.exports.command import values_of
+from hpsearch.exports.script import Script
 from hpsearch.exports.target import Rehearsal, Run
 from hpsearch.launchers.launch import Ending, Launch
 
@@ -57,9 +60,21 @@ class ExternalEngine:
     attempts: Attempts
 
     def run(self, order: Order, estimate: Estimate | None, folder: Path) -> Outcome:
-        hardware, recipe, settings, folder = self.job.hardware, self.trainer.recipe, self.settings, folder.absolute()
-        run = Run(self.job, order.layout, recipe, Rehearsal(settings.max_steps, folder))
+        recipe = self.trainer.recipe
+        run = Run(self.job, order.layout, recipe, Rehearsal(self.settings.max_steps, folder.absolute()))
         script = TARGETS[recipe.trainer].render(run)
+        follow = partial(Output, values_of(run), "it printed no line that engine.step_time_pattern matches")
+        return self.time(order, estimate, folder, script, follow)
+
+    def time(
+        self,
+        order: Order,
+        estimate: Estimate | None,
+        folder: Path,
+        script: Script,
+        follow: Callable[["ExternalEngine", Launch, Budget], Observer],
+    ) -> Outcome:
+        hardware, recipe, settings, folder = self.job.hardware, self.trainer.recipe, self.settings, folder.absolute()
         silence = _STEPS_OF_SILENCE * estimate.step_time if estimate else 0  # it shows no progress within a step
         launch = Launch(
             script=folder / _SCRIPT,
@@ -73,14 +88,18 @@ class ExternalEngine:
         )
         budget = budget_of(order, estimate, settings)
         files = {_SCRIPT: script.text(), **script.files}
-        return self.attempts.run(order, launch, files, lambda: _Output(run, launch, self.trainer.log_format, budget))
+        return self.attempts.run(order, launch, files, lambda: follow(self, launch, budget))
 
 
-class _Output:
+class Output:
     """Follows every node's log, since any rank may be the one that prints."""
 
-    def __init__(self, run: Run, launch: Launch, log_format: LogFormat, budget: Budget) -> None:
-        self._run, self._launch, self._format, self._budget = run, launch, log_format, budget
+    def __init__(
+        self, asked: Mapping[str, str], silence: str, engine: ExternalEngine, launch: Launch, budget: Budget
+    ) -> None:
+        """`silence` is the complaint if it ends without a timing."""
+        self._asked, self._silence, self._launch, self._budget = asked, silence, launch, budget
+        self._job, self._format = engine.job, engine.trainer.log_format
         self._ranks_per_node = launch.ranks // launch.nodes
         self._logs: dict[int, tuple[int, NodeLog]] = {}  # by node, with the file's inode
         self._arrivals: list[float] = []
@@ -111,8 +130,7 @@ class _Output:
         if failure := (ending.reason != "host_oom" and self._complaint()) or outcomes.from_ending(launch, ending):
             return failure
         if not steps:
-            words = outcomes.last_words(launch, 0)
-            return Outcome(Status.ERROR, f"it printed no line that engine.step_time_pattern matches. {words}".strip())
+            return Outcome(Status.ERROR, f"{self._silence}. {outcomes.last_words(launch, 0)}".strip())
         logs = [log for _, log in self._logs.values()]
         return replace(
             outcomes.from_steps(steps, self._budget),
@@ -128,7 +146,7 @@ class _Output:
                 inode = path.stat().st_ino
                 if node not in self._logs or self._logs[node][0] != inode:  # Slurm has started the job again
                     most = self._budget.max_steps * self._ranks_per_node
-                    self._logs[node] = inode, NodeLog(path, self._run.job, self._format, most)
+                    self._logs[node] = inode, NodeLog(path, self._job, self._format, most)
                 progress |= self._logs[node][1].read_more(is_over)
             except FileNotFoundError:
                 self._logs.pop(node, None)
@@ -148,7 +166,7 @@ class _Output:
 
     def _complaint(self) -> Outcome | None:
         """What the output shows to be wrong, however the process ends."""
-        asked = values_of(self._run)
+        asked = self._asked
         for node, (_, log) in self._logs.items():
             if log.out_of_memory:
                 return Outcome(log.out_of_memory[0], f"node {node}: {log.out_of_memory[1]}")

@@ -15,11 +15,12 @@ from hpsearch.core.units import GIB
 _CHUNK, _LONGEST_LINE = 2**22, 2**16
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _RANK_PREFIX = re.compile(r"\[(?:rank|default) ?(\d+)\]")  # torchrun's, where ranks share a log
-# In lower case: torch, CUDA, cuBLAS, cuDNN, NCCL, ROCm, and XLA. Then the host's allocators.
+# In lower case: torch, CUDA, cuBLAS, cuDNN, NCCL, ROCm, XLA and vLLM. Then the host's allocators.
 _DEVICE_OOM = (
     *("cuda out of memory", "outofmemoryerror", "cuda error: out of memory", "cudaerrormemoryallocation"),
     *("_status_alloc_failed", "cuda failure 'out of memory'", "cuda failure 2 'out of memory'"),
     *("failed to cuda calloc", "hip out of memory", "resource_exhausted: "),
+    *("no available memory for the cache blocks", "which is larger than the available kv cache"),
 )
 _HOST_OOM = ("can't allocate memory", "\nmemoryerror", "std::bad_alloc", "oom-kill event", "oom_kill event")
 
@@ -81,7 +82,8 @@ class NodeLog:
             )
         else:
             seconds = _number(groups["ms"]) / 1000 if "ms" in groups else _number(groups.get("seconds") or match[1])
-        step = Step(seconds, applied=groups.get("skipped", "0").strip() == "0")
+        first_token = _number(groups["first_token_ms"]) / 1000 if "first_token_ms" in groups else None
+        step = Step(seconds, applied=groups.get("skipped", "0").strip() == "0", first_token=first_token)
         rank = _RANK_PREFIX.match(match.string, match.string.rfind("\n", 0, match.start() + 1) + 1)
         steps = self._steps.setdefault(rank[1] if rank else "", {})
         number = groups.get("step", len(steps))

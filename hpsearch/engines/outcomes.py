@@ -23,7 +23,8 @@ def from_steps(steps: Sequence[Step], budget: Budget) -> Outcome:
         return Outcome(Status.ERROR, f"{UNSETTLED} after {len(steps)} steps; {fix}")
     if is_behind(times, budget):
         return Outcome(Status.PRUNED, f"stopped early: every step took over {budget.prune_above:.4g} s", tuple(times))
-    return Outcome(Status.OK, step_times=tuple(times))
+    first_tokens = tuple(step.first_token for step in steps[-len(times) :] if step.first_token is not None)
+    return Outcome(Status.OK, step_times=tuple(times), first_token_times=first_tokens)
 
 
 def from_ending(launch: Launch, ending: Ending, missing: str = "") -> Outcome | None:

@@ -5,15 +5,19 @@ import re
 from pathlib import Path
 
 from hpsearch.core.errors import InputError
+from hpsearch.core.job import Job
+from hpsearch.core.layout import Layout
+from hpsearch.core.recipe import Recipe
+from hpsearch.core.serving import ServingRequest, replica_of
 from hpsearch.exports.script import FURTHER_ARGUMENTS, MASTER_ADDR, MASTER_PORT, NODE_RANK, Script, Shell, quoted
-from hpsearch.exports.target import Run, Target, lacks_even_stages
+from hpsearch.exports.target import Rehearsal, Run, Target, lacks_even_stages
 
 _PLACEHOLDER = re.compile(r"\{\{(\w+)\}\}|(?<!\$)\{([a-z]\w*)\}")  # doubled braces stand for themselves
 _SET_WHEN_IT_RUNS = {"node_rank": NODE_RANK, "master_addr": MASTER_ADDR, "master_port": MASTER_PORT}
 
 
 def values_of(run: Run) -> dict[str, str]:
-    job, model, layout = run.job, run.job.model, run.layout
+    job, layout = run.job, run.layout
     values = {
         **{knob: getattr(layout, knob) for knob in ("tp", "pp", "dp", "vp", "cp", "ep", "mbs")},
         "gbs": job.global_batch_size,
@@ -21,36 +25,58 @@ def values_of(run: Run) -> dict[str, str]:
         "act_ckpt_layers": layout.act_ckpt_layers,
         "zero_stage": layout.zero_stage,
         "sequence_parallel": int(layout.sequence_parallel),
+        **_of_job(job, layout),
+        "seq_length": job.model.seq_length,
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def serving_values(request: ServingRequest, layout: Layout) -> dict[str, str]:
+    generation = request.generation
+    values = {
+        **{"tp": layout.tp, "pp": layout.pp, "bs": layout.mbs, "topk": generation.top_k, "topp": generation.top_p},
+        **{key: getattr(generation, key) for key in ("input_len", "output_len", "beam_width")},
+        **_of_job(replica_of(request.job, layout), layout),
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def serving_script(request: ServingRequest, layout: Layout, trial: Rehearsal | None = None) -> Script:
+    assert request.external
+    key = "search_config.inference_settings.run.command"
+    return _script(key, request.external.recipe, serving_values(request, layout), trial)
+
+
+def _of_job(job: Job, layout: Layout) -> dict[str, object]:
+    shape = ("num_layers", "hidden_size", "ffn_hidden_size", "num_heads", "num_kv_heads", "vocab_size")
+    return {
         "stage_layers": ",".join(map(str, layout.stage_layers)),
         "num_nodes": job.hardware.num_nodes,
         "gpus_per_node": job.hardware.gpus_per_node,
         "world_size": job.hardware.world_size,
         "precision": job.precision,
-        **{key: getattr(model, key) for key in ("num_layers", "hidden_size", "ffn_hidden_size", "num_heads")},
-        **{key: getattr(model, key) for key in ("num_kv_heads", "vocab_size", "seq_length")},
+        **{key: getattr(job.model, key) for key in shape},
     }
-    return {name: str(value) for name, value in values.items()}
 
 
-def _render(run: Run) -> Script:
-    values = values_of(run)
-    trial = {"trial": "1", "max_steps": str(run.trial.steps), "log_dir": str(run.trial.folder)} if run.trial else {}
-    known = values | _SET_WHEN_IT_RUNS | {"python": run.recipe.python}
+def _script(key: str, recipe: Recipe, values: dict[str, str], trial: Rehearsal | None) -> Script:
+    rehearsal = {"trial": "1", "max_steps": str(trial.steps), "log_dir": str(trial.folder)} if trial else {}
+    known = values | _SET_WHEN_IT_RUNS | {"python": recipe.python}
     return Script(
-        words=[*(_filled(word, known) for word in run.recipe.command), FURTHER_ARGUMENTS],
+        words=[*(_filled(key, word, known) for word in recipe.command), FURTHER_ARGUMENTS],
         environment={name.upper(): value for name, value in _SET_WHEN_IT_RUNS.items()}
-        | {f"HPSEARCH_{name.upper()}": value for name, value in (values | trial).items()},
+        | {f"HPSEARCH_{name.upper()}": value for name, value in (values | rehearsal).items()},
         directory=Path.cwd(),
     )
 
 
-def _filled(word: str, known: dict[str, str]) -> str:
+def _filled(key: str, word: str, known: dict[str, str]) -> str:
     pieces, end = [], 0
     for match in _PLACEHOLDER.finditer(word):
         if match[2] and match[2] not in known:
             nearest = "".join(f" Did you mean {{{name}}}?" for name in difflib.get_close_matches(match[2], known, n=1))
             raise InputError(
-                f"engine.command has {match[0]}, which is not a placeholder.{nearest} "
+                f"{key} has {match[0]}, which is not a placeholder.{nearest} "
                 f"Write {{{match[0]}}} to keep it as text. Allowed: {', '.join(known)}."
             )
         pieces += [word[end : match.start()], known[match[2]] if match[2] else f"{{{match[1]}}}"]
@@ -71,7 +97,7 @@ TARGET = Target(
     name="your command",
     version="",
     profile="generic",
-    render=_render,
+    render=lambda run: _script("engine.command", run.recipe, values_of(run), run.trial),
     lacks=_lacks,
     has_sequence_parallel=lambda job, recipe: "sequence_parallel" in recipe.knobs,
 )

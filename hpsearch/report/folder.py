@@ -63,7 +63,7 @@ class ResultsFolder:
         return self._owners().get(str(path.relative_to(self.root)))
 
     def set_aside(self, paths: Iterable[Path]) -> Path | None:
-        present = [path for path in paths if path.exists()]
+        present = [part for path in paths if path.exists() for part in self._parts_of(path)]
         if not present:
             return None
         if self._earlier is None:
@@ -76,8 +76,26 @@ class ResultsFolder:
             path.rename(target)
         return self._earlier
 
+    def _parts_of(self, path: Path) -> list[Path]:
+        """A file that has an owner of its own stays when the rest of its folder goes."""
+        owned = {self.root / name for name in self._owners()}
+        children = list(path.iterdir()) if path.is_dir() else []
+        return [child for child in children if child not in owned] if owned & set(children) else [path]
+
     def _owners(self) -> dict[str, str]:
         try:
             return dict(json.loads(self._owners_file.read_text()))
         except (FileNotFoundError, ValueError, TypeError):
             return {}  # outputs of unknown origin are set aside, never overwritten
+
+
+class ServingFolder(ResultsFolder):
+    """The inference search's files, beside those of training."""
+
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        self.candidates = self.root / "inference_candidates.csv"
+        self.logs = self.root / "inference_logs"
+        self.summary = self.summary.with_name("inference_summary.csv")
+        self.failures = self.summary.with_name("inference_failed_jobs.csv")
+        self.serve_script = self.launch / "vllm.sh"

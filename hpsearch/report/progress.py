@@ -8,9 +8,11 @@ from rich.status import Status as Spinner
 
 from hpsearch.core.layout import Layout
 from hpsearch.core.result import Result
-from hpsearch.core.trial import Order, Source, Status, Trial
+from hpsearch.core.trial import Order, Status, Trial
 from hpsearch.core.units import readable
 from hpsearch.report.terminal import figure
+
+News = Callable[[Trial, Result | None], str]
 
 
 def slice_name(layout: Layout) -> str:
@@ -18,8 +20,8 @@ def slice_name(layout: Layout) -> str:
 
 
 class LiveProgress:
-    def __init__(self, source: Source, on_trial: Callable[[int, Trial], None]) -> None:
-        self._source, self._on_trial = source, on_trial
+    def __init__(self, name: Callable[[Layout], str], news: News, on_trial: Callable[[int, Trial], None]) -> None:
+        self._name, self._news, self._on_trial = name, news, on_trial
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._spinner = Spinner("", console=self._console)
 
@@ -36,13 +38,10 @@ class LiveProgress:
     def finished(self, number: int, trial: Trial, results: Sequence[Result]) -> None:
         self._on_trial(number, trial)
         result = next((result for result in results if result.layout == trial.layout), None)
-        self._console.print(f"{number:>4}  {self._name(trial.layout):<38}  {_news(trial, result)}")
-
-    def _name(self, layout: Layout) -> str:
-        return slice_name(layout) if self._source is Source.PROFILED else layout.name
+        self._console.print(f"{number:>4}  {self._name(trial.layout):<38}  {self._news(trial, result)}")
 
 
-def _news(trial: Trial, result: Result | None) -> str:
+def training_news(trial: Trial, result: Result | None) -> str:
     outcome = trial.outcome
     if outcome.pieces:
         return f"{figure(outcome.pieces.layer * 1000)} ms a layer"

@@ -1,5 +1,6 @@
 """The strongest evidence that the machine at hand can give about the target hardware."""
 
+import shutil
 from itertools import takewhile
 
 from hpsearch.core.errors import InputError
@@ -13,25 +14,44 @@ _SAME_MEMORY = 1.03  # cards of one kind differ a little, with the driver and EC
 
 def choose_evidence(request: Request) -> tuple[Source, str]:
     """The source, and why it is that one."""
-    mode, cluster, can_trace = request.mode, request.cluster, request.engine == "torch"
+    mode, can_trace = request.mode, request.engine == "torch"
     if not can_trace and mode in ("slice", "trace"):
         raise InputError(f"trials.mode={mode} is allowed only with engine=torch. Use trials.mode=auto.")
-    if cluster.type == "local" or mode == "trace":
-        source, why = choose_source(mode, request.job.hardware, request.machine)
-    elif not request.machine.has_slurm:
-        if mode == "full":
-            raise InputError("trials.mode=full on cluster=slurm needs sbatch, which is not on the PATH.")
-        source, why = choose_source(mode, request.job.hardware, request.machine)
-        why = f"sbatch is not on the PATH and {why}"
-    else:
-        how = "as steps of this allocation" if cluster.in_allocation else "as sbatch jobs"
-        source, why = Source.PROFILED if mode == "slice" else Source.MEASURED, f"Slurm runs the trials, {how}"
+    source, why = _within_reach(request, request.job.hardware)
     lack = _why_no_trainer(request) if source is Source.MEASURED else why
     if can_trace or not lack:
         return source, why
     if mode == "full":
         raise InputError(f"trials.mode=full cannot run engine={request.engine}: {lack}.")
     return Source.PREDICTED, lack
+
+
+def choose_serving_evidence(request: Request, largest: Hardware) -> tuple[Source, str]:
+    """Generation is measured if its largest layout can run, and is otherwise predicted."""
+    if request.mode in ("slice", "trace"):
+        return Source.PREDICTED, f"trials.mode={request.mode} is for training only"
+    source, why = _within_reach(request, largest)
+    on_slurm = request.cluster.type == "slurm" and request.machine.has_slurm
+    path = request.cluster.environment.get("PATH")
+    if source is Source.MEASURED and request.engine == "vllm" and not on_slurm and not shutil.which("vllm", path=path):
+        if request.mode == "full":
+            raise InputError("trials.mode=full cannot time vLLM, which is not on the PATH.")
+        return Source.PREDICTED, "vllm is not on the PATH"
+    return Source.MEASURED if source is Source.MEASURED else Source.PREDICTED, why
+
+
+def _within_reach(request: Request, hardware: Hardware) -> tuple[Source, str]:
+    """For the built-in engine, on this machine or its cluster."""
+    mode, cluster = request.mode, request.cluster
+    if cluster.type == "local" or mode == "trace":
+        return choose_source(mode, hardware, request.machine)
+    if request.machine.has_slurm:
+        how = "as steps of this allocation" if cluster.in_allocation else "as sbatch jobs"
+        return Source.PROFILED if mode == "slice" else Source.MEASURED, f"Slurm runs the trials, {how}"
+    if mode == "full":
+        raise InputError("trials.mode=full on cluster=slurm needs sbatch, which is not on the PATH.")
+    source, why = choose_source(mode, hardware, request.machine)
+    return source, f"sbatch is not on the PATH and {why}"
 
 
 def _why_no_trainer(request: Request) -> str | None:

@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from hpsearch.core.generation import Generation
 from hpsearch.core.job import Job
 from hpsearch.core.trial import Source
 
@@ -24,6 +25,12 @@ def job_identity(job: Job) -> dict[str, Any]:
 
 def search_identity(job: Job, source: Source, engine: dict[str, Any]) -> dict[str, Any]:
     return job_identity(job) | {"source": source, "engine": engine}
+
+
+def serving_identity(job: Job, generation: Generation, source: Source, engine: dict[str, Any]) -> dict[str, Any]:
+    """A replica takes the nodes that its layout needs, however many there are."""
+    identity = search_identity(job, source, engine) | {"generation": asdict(generation)}
+    return {key: value for key, value in identity.items() if key not in ("num_nodes", "global_batch_size")}
 
 
 def trial_identity(search: dict[str, Any]) -> dict[str, Any]:

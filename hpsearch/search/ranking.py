@@ -5,7 +5,9 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Protocol
 
+from hpsearch.core.estimate import Estimate
 from hpsearch.core.layout import Layout
 from hpsearch.core.result import Ranking, Result
 from hpsearch.core.timing import standard_error
@@ -16,7 +18,15 @@ _EXTRAPOLATION_ERROR = 0.02
 _TIMED = (Status.OK, Status.PRUNED)
 
 
-def judge_all(plan: Plan, source: Source, trials: Iterable[Trial]) -> list[Result]:
+class Expectations(Protocol):
+    """What judging needs of a plan, for training or for inference."""
+
+    def estimate(self, layout: Layout) -> Estimate: ...
+
+    def memory_verdict(self, peak: float) -> tuple[Status, str]: ...
+
+
+def judge_all(plan: Expectations, source: Source, trials: Iterable[Trial]) -> list[Result]:
     """One result for each layout, in the order in which they were first tried."""
     outcomes: dict[Layout, list[Outcome]] = defaultdict(list)
     for trial in trials:
@@ -32,11 +42,15 @@ def _those_that_count(outcomes: list[Outcome]) -> list[Outcome]:
     return [outcome for outcome in finished if not outcome.extrapolated] or finished
 
 
-def _judge(plan: Plan, source: Source, layout: Layout, runs: Sequence[Outcome]) -> Result:
+def _judge(plan: Expectations, source: Source, layout: Layout, runs: Sequence[Outcome]) -> Result:
     """Headroom is judged here and not stored, so changing it needs no new trial."""
     estimate = plan.estimate(layout)
     fullest = max(runs, key=lambda run: run.device_bytes or 0)
-    outcome = replace(fullest, step_times=tuple(seconds for run in runs for seconds in run.step_times))
+    outcome = replace(
+        fullest,
+        step_times=tuple(seconds for run in runs for seconds in run.step_times),
+        first_token_times=tuple(seconds for run in runs for seconds in run.first_token_times),
+    )
     peak: float | None = outcome.device_bytes
     if peak is None and outcome.allocated_bytes is not None:  # a trace sees tensors, but no allocator or context
         peak = outcome.allocated_bytes + estimate.memory.slack + estimate.memory.context

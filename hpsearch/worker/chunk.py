@@ -81,6 +81,7 @@ class Chunk(nn.Module):
     def __init__(self, whole: PreTrainedModel, spec: TrialSpec, span: Span, device: torch.device) -> None:
         super().__init__()
         self.spec, self.span, self.device = spec, span, device
+        self.places = range(spec.model.lengths[-1])  # in their sequence, of the tokens at hand
         self.layer_paths = {number: self.layer_path(number) for number in span.layers}
         present = {name for name, _ in whole.named_modules(remove_duplicate=False)}
         self.tokenwise_paths = [path for path in self.tokenwise() if path in present]
@@ -134,10 +135,21 @@ class Chunk(nn.Module):
         hidden = self.through([self.embedding_path], tokens)
         return (hidden + self.look_up_positions(tokens) if self.positions_path else hidden,)
 
-    def run_layers(self, streams: Streams) -> Streams:
+    def embed_prompts(self, tokens: Tensor) -> Streams:
+        return self.embed(tokens, tokens)
+
+    def embed_next(self, tokens: Tensor) -> Streams:
+        """Those that have just been generated."""
+        return self.embed_prompts(tokens)
+
+    def generation_shapes(self, rows: int, prompt_tokens: int) -> list[tuple[int, ...]]:
+        """Of its streams. Only the first pass carries the prompt."""
+        return [(rows, len(self.places), self.spec.model.hidden_size)]
+
+    def run_layers(self, streams: Streams, **cache: object) -> Streams:
         (hidden,) = streams
         for layer, arguments in zip(self.layers, self.layer_arguments(hidden), strict=True):
-            hidden = layer(hidden, **arguments)
+            hidden = layer(hidden, **arguments, **cache)
         return (hidden,)
 
     def layer_arguments(self, hidden: Tensor) -> list[dict[str, Any]]:
@@ -148,7 +160,7 @@ class Chunk(nn.Module):
         return self.through([self.head_path], self.through_present(self.exit_paths, streams[0]))
 
     def positions(self) -> Tensor:
-        return torch.arange(self.spec.model.seq_length, device=self.device).unsqueeze(0)
+        return torch.arange(self.places.start, self.places.stop, device=self.device).unsqueeze(0)
 
     def look_up_positions(self, tokens: Tensor, offset: int = 0) -> Tensor:
         assert self.positions_path

@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-_PLAIN = (torch.Tensor, FakeTensor)
+_PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor)
 # Really these hand back their input, but on fake tensors they make a copy.
 _PASS_THROUGH = (
     torch.ops._c10d_functional.wait_tensor.default,

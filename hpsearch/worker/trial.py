@@ -52,21 +52,26 @@ def _heartbeat(path: Path) -> Callable[[], None]:
     return beat
 
 
-def main(arguments: list[str]) -> int:
-    folder = Path(arguments[0])
-    beat = _heartbeat(folder / HEARTBEAT_FILE)
+def _train(spec: TrialSpec, folder: Path, on_progress: Callable[[], None]) -> RankReport:
+    if spec.trace_stage is not None:
+        return trace(spec, spec.trace_stage, on_progress)
+    return measure_slice(spec, on_progress) if spec.task == "slice" else measure(spec, folder, on_progress)
+
+
+def report_on(task: Callable[[TrialSpec, Path, Callable[[], None]], RankReport], folder: Path) -> int:
+    """Leaves a report however the task ends, and returns the exit code."""
     try:
-        spec = read_message(folder / SPEC_FILE, TrialSpec)
-        if spec.trace_stage is not None:
-            report = trace(spec, spec.trace_stage, beat)
-        else:
-            report = measure_slice(spec, beat) if spec.task == "slice" else measure(spec, folder, beat)
+        report = task(read_message(folder / SPEC_FILE, TrialSpec), folder, _heartbeat(folder / HEARTBEAT_FILE))
     except Exception as error:
         status, message = describe(error)
         report = RankReport(status=status, message=message, finished_at=time.time())
         traceback.print_exc()
     write_message(report_file(folder, int(os.environ["RANK"])), report)
     return 0 if report.status is Status.OK else 1
+
+
+def main(arguments: list[str]) -> int:
+    return report_on(_train, Path(arguments[0]))
 
 
 if __name__ == "__main__":

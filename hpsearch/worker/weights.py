@@ -1,6 +1,7 @@
 """Gives a chunk its memory and its first values."""
 
 import zlib
+from collections.abc import Callable
 
 import torch
 
@@ -11,7 +12,11 @@ _WEIGHT_STD = 0.02
 
 
 @torch.no_grad()
-def materialize(chunk: Chunk, device: torch.device) -> None:
+def materialize(
+    chunk: Chunk,
+    device: torch.device,
+    position: Callable[[str, torch.Tensor], object] = lambda name, parameter: shard_coordinates(parameter),
+) -> None:
     """Seeds by name and position, so that every copy of a shard starts equal without any being sent."""
     buffers = dict(chunk.named_buffers())
     chunk.to_empty(device=device)
@@ -22,7 +27,7 @@ def materialize(chunk: Chunk, device: torch.device) -> None:
         shard = local(parameter)
         if parameter.ndim > 1:
             twin = "tied" if any(parameter is table for table in tied) else name
-            seed = zlib.crc32(f"{twin}{shard_coordinates(parameter)}".encode())
+            seed = zlib.crc32(f"{twin}{position(name, parameter)}".encode())
             shard.normal_(std=_WEIGHT_STD, generator=torch.Generator(device).manual_seed(seed))
         else:
             shard.fill_(0.0 if name.endswith("bias") else 1.0)

@@ -115,8 +115,13 @@ def test_their_folder_works_unchanged_and_wins_over_the_shipped_files(capsys):
     assert main(["--config-dir=mine", "engine=nemo", "bignlp_hp_tool_path=there"]) == 0
     folder = Path("there/results/gpt3/39B_80gb/final_result")
     assert {row["TP"] for row in read_rows(folder / "final_summary_4nodes.csv")} == {"8"}
+    served = {
+        (row["TP"], row["PP"], row["BS"], row["Data Type"]) for row in read_rows(folder / "inference_summary.csv")
+    }
+    assert served == {(tp, "1", batch, "fp16") for tp in "48" for batch in "48"}
     output = capsys.readouterr().out
-    assert all(output.count(f"{key} has no effect") == 1 for key in ("data_dir", "override_search_num_nodes"))
+    unused = ("data_dir", "override_search_num_nodes", "model_train_name")
+    assert all(output.count(f"{key} has no effect") == 1 for key in unused)
 
 
 def test_gpus_per_task_becomes_gpus_per_node():

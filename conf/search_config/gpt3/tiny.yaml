@@ -9,3 +9,11 @@ train_settings:
   num_tokens_in_b: 1
   limit_search_runs: 30
   max_steps_per_run: 8
+inference_settings:
+  run:
+    max_latency_ms: 250
+    top_n: 6
+  benchmark:
+    input_len: 32
+    output_len: 8
+    batch_sizes: [1, 4, 16, 64]

@@ -21,9 +21,11 @@ class RotaryChunk(Chunk):
         self._masks: dict[int | None, Tensor | None] = {None: None}
 
     def layer_arguments(self, hidden: Tensor) -> list[dict[str, Any]]:
-        windows = [self.spec.model.window_of(number) for number in self.span.layers]
+        """A lone token needs no mask, since a cache shows it only its window."""
+        length = len(self.places)
+        windows = [self.spec.model.window_of(number) if length > 1 else None for number in self.span.layers]
         for window in set(windows) - set(self._masks):
-            self._masks[window] = causal_mask(self.spec.model.seq_length, window, hidden)
+            self._masks[window] = causal_mask(length, window, hidden)
         return [
             {"position_embeddings": angles, "attention_mask": self._masks[window]}
             for angles, window in zip(self.angles(hidden), windows, strict=True)

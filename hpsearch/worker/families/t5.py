@@ -86,21 +86,37 @@ class T5(Chunk):
         shares = [ids.reshape(layout.tp if layout.sequence_parallel else 1, -1) for ids in sequences]
         rows = self.through([self.embedding_path], torch.cat(shares, dim=1).flatten())
         source, target = rows.split([share.shape[1] for share in shares])
-        tables = torch.stack([local(self.get_parameter(f"{path}.weight")) for path in _BIAS_TABLES])
-        return source.view(shapes[0]), target.view(shapes[1]), tables
+        return source.view(shapes[0]), target.view(shapes[1]), self._tables()
 
-    def run_layers(self, streams: Streams) -> Streams:
+    def embed_prompts(self, tokens: Tensor) -> Streams:
+        _, target, tables = self.embed_next(tokens.new_full((len(tokens), 1), _START_TOKEN))
+        return self.through([self.embedding_path], tokens), target, tables
+
+    def embed_next(self, tokens: Tensor) -> Streams:
+        """The encoder's stream is left empty, since the cache has what the decoder needs of it."""
+        target = self.through([self.embedding_path], tokens)
+        return target[:, :0], target, self._tables()
+
+    def generation_shapes(self, rows: int, prompt_tokens: int) -> list[tuple[int, ...]]:
+        source = (rows, prompt_tokens, self.spec.model.hidden_size)
+        return [source, *super().generation_shapes(rows, prompt_tokens), self.stream_shapes()[-1]]
+
+    def run_layers(self, streams: Streams, **cache: object) -> Streams:
         source, target, tables = streams
         encoders, biases = self.spec.model.num_layers, dict[int, Tensor]()
         for number, layer in zip(self.span.layers, self.layers, strict=True):
             stack = int(number >= encoders)
+            if stack == 0 and not source.numel():
+                continue
             if stack not in biases:
-                biases[stack] = functional.embedding(self._buckets[stack], tables[stack]).permute(2, 0, 1).contiguous()
+                start, stop = self.places.start, self.places.stop
+                buckets = self._buckets[1][start:stop, :stop] if stack else self._buckets[0]
+                biases[stack] = functional.embedding(buckets, tables[stack]).permute(2, 0, 1).contiguous()
             if stack == 0:
                 source = layer(source, position_bias=biases[0])[0]
             else:  # given no bias, cross-attention would make one of zeros
                 crossing = {"encoder_hidden_states": source, "encoder_decoder_position_bias": source.new_empty(0)}
-                target = layer(target, position_bias=biases[1], **crossing)[0]
+                target = layer(target, position_bias=biases[1], **crossing, **cache)[0]
             if number == encoders - 1:
                 source = self.through([_ENCODER_NORM], source)
         return source, target, tables
@@ -111,6 +127,9 @@ class T5(Chunk):
     @property
     def output_scale(self) -> float:
         return float(self.spec.model.hidden_size**-0.5) if self.spec.model.tied_embeddings else 1.0
+
+    def _tables(self) -> Tensor:
+        return torch.stack([local(self.get_parameter(f"{path}.weight")) for path in _BIAS_TABLES])
 
     @cached_property
     def _buckets(self) -> list[Tensor]:

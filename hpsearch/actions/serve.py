@@ -1,0 +1,215 @@
+"""The inference search, under action=search, report and plan."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from hpsearch.actions.calibrate import with_own_rates
+from hpsearch.actions.trials import Trials, engine_identity, submits_jobs, why_every_trial_failed
+from hpsearch.core.errors import InputError, NoWinnerError
+from hpsearch.core.files import write_atomically
+from hpsearch.core.layout import Layout
+from hpsearch.core.result import Result
+from hpsearch.core.serving import ServingRequest, Standing, name_of, per_gpu, replica_of
+from hpsearch.core.trial import Source, Status, Trial
+from hpsearch.core.units import counted
+from hpsearch.engines.serving import ServingEngine, vllm_identity
+from hpsearch.exports import vllm
+from hpsearch.launchers.local import LocalLauncher
+from hpsearch.plan.serving import ServingPlan
+from hpsearch.report import serving as report
+from hpsearch.report.folder import ServingFolder
+from hpsearch.report.progress import LiveProgress
+from hpsearch.report.terminal import say, show_files
+from hpsearch.report.trackers import Trackers
+from hpsearch.search.evidence import choose_serving_evidence
+from hpsearch.search.identity import fingerprint, serving_identity
+from hpsearch.search.loop import stored_trials
+from hpsearch.search.serving import Serving, is_on_edge, standings
+from hpsearch.search.store import STORE_FILE, Store
+
+_TO_SHRINK = "Allow a larger TP or PP, or a smaller batch, input_len or output_len."
+
+
+@dataclass
+class InferenceSearch:
+    """Making one checks all that can be checked, and writes nothing."""
+
+    request: ServingRequest
+    action: str
+
+    def __post_init__(self) -> None:
+        request = self.request
+        self._folder, self._limit = ServingFolder(request), request.max_latency or math.inf
+        self._plan = _plan_of(request)
+        if self.action == "plan":
+            self._source, self._why = Source.PREDICTED, "action=plan runs nothing"
+            return
+        largest = max(self._plan.valid, key=lambda layout: layout.world_size, default=None)
+        hardware = (replica_of(request.job, largest) if largest else request.job).hardware
+        self._source, self._why = choose_serving_evidence(request, hardware)
+
+    @property
+    def submits_jobs(self) -> bool:
+        return self.action == "search" and submits_jobs(self.request, self._source)
+
+    @property
+    def lacks_trials(self) -> bool:
+        """To report on."""
+        if self.action != "report" or self._source is Source.PREDICTED:
+            return False
+        if not (self._folder.root / STORE_FILE).exists():
+            return True
+        with self._folder.locked():
+            return not self._store().trials()
+
+    def run(self) -> None:
+        folder = self._folder
+        if self.lacks_trials:
+            raise InputError(f"action=report found no inference trials of this job in {folder.root}.")
+        report.show_request(self.request)
+        measuring = self.action == "search" and self._source is Source.MEASURED
+        with folder.locked(), LocalLauncher() as local:
+            if self.request.calibration_folder:
+                self.request = replace(self.request, job=with_own_rates(self.request, local if measuring else None).job)
+                self._plan = _plan_of(self.request)
+            request = self.request
+            method = Serving(
+                self._plan, self._source, self._limit, request.search_limits.top_n, request.strategy == "grid"
+            )
+            self._write_plan()
+            if self.action == "plan":
+                return self._conclude_plan(method.results([]))
+            if earlier := folder.claim([folder.summary, folder.failures, folder.serve_script], self._fingerprint):
+                say(f"Moved the results of a different inference search to {earlier}.")
+            with Trackers(request, self._source) as trackers:
+                trials = self._trials(method, local, trackers, measuring)
+                self._conclude(method.results(trials), [order.layout for order in method.orders(trials, 1)])
+                trackers.add_ranking(folder.summary)
+        return None
+
+    @property
+    def _identity(self) -> dict[str, object]:
+        request = self.request
+        engine = engine_identity(request, self._source) | (vllm_identity(request) if request.engine == "vllm" else {})
+        return serving_identity(request.job, request.generation, self._source, engine)
+
+    @property
+    def _fingerprint(self) -> str:
+        return fingerprint(self._identity)
+
+    def _store(self) -> Store:
+        return Store(self._folder.root, self._identity)
+
+    def _write_plan(self) -> None:
+        request, candidates = self.request, self._plan.candidates
+        owner = serving_identity(request.job, request.generation, Source.PREDICTED, {"profile": request.trainer.name})
+        self._folder.claim([self._folder.candidates], fingerprint(owner))
+        report.write_candidates(self._folder.candidates, candidates)
+        tally = Counter(candidate.status for candidate in candidates)
+        say(f"Of {counted(len(candidates), 'serving layout')}, {tally[Status.OK]:,} should fit in memory.")
+
+    def _trials(self, method: Serving, local: LocalLauncher, trackers: Trackers, measuring: bool) -> list[Trial]:
+        request = self.request
+        if self._source is Source.PREDICTED:
+            say(f"Evidence: predicted, since {self._why}. To measure it, use cluster=slurm or hardware=local.")
+            return []
+        store = self._store()
+        trials = stored_trials(store, method, retry_failed=request.retry_failed and measuring)
+        if measuring:
+            resuming = f" Resuming after {counted(len(trials), 'stored trial')}." if trials else ""
+            say(f"Evidence: measured, since {self._why}. Each trial generates whole batches on every rank.{resuming}")
+            Trials(
+                request=request,
+                source=self._source,
+                folder=self._folder,
+                fingerprint=self._fingerprint,
+                plan=self._plan,
+                method=method,
+                store=store,
+                engine_on=partial(ServingEngine, request),
+                logs_name=lambda layout: request.config_name(name_of(layout)),
+                progress=LiveProgress(name_of, report.news, trackers.add_trial),
+            ).run(trials, local)
+        return method.usable(trials)
+
+    def _conclude_plan(self, results: Sequence[Result]) -> None:
+        rows = standings(results, self._limit)
+        if not rows or not rows[0].rank:
+            raise NoWinnerError(self._why_no_winner(rows, [], cut_short=False))
+        report.show_standings(self.request, rows)
+        say(report.provenance(self.request, self._source))
+        show_files([self._folder.candidates])
+
+    def _conclude(self, results: Sequence[Result], untried: Sequence[Layout]) -> None:
+        request, folder, rows = self.request, self._folder, standings(results, self._limit)
+        failed = [result for result in results if result.status is not Status.OK]
+        report.write_failures(folder.failures, request, failed)
+        has_winner = bool(rows and rows[0].rank)
+        if not has_winner and (earlier := folder.set_aside([folder.summary, folder.serve_script])):
+            say(f"Moved the earlier inference results to {earlier}.")
+        if rows:
+            report.write_summary(folder.summary, request, rows)
+        if not has_winner:
+            raise NoWinnerError(self._why_no_winner(rows, failed, bool(untried)))
+        report.show_standings(request, rows)
+        for doubt in self._doubts(rows[0].result, failed, untried):
+            say(doubt, "bold")
+        say(report.provenance(request, self._source))
+        self._export([row for row in rows if row.rank])
+        written = [folder.summary, folder.serve_script, *[folder.failures] * bool(failed), folder.candidates]
+        show_files(path for path in written if path.exists())
+
+    def _doubts(self, winner: Result, failed: Sequence[Result], untried: Sequence[Layout]) -> Iterator[str]:
+        if is_on_edge(winner, self._limit):
+            yield "Its latency is within the timings' noise of max_latency_ms, so some batches will miss the limit."
+        expected = per_gpu(winner.layout, winner.estimate.step_time)
+        broken = (result for result in failed if result.status.may_be_a_mishap)
+        if rival := next((one for one in broken if per_gpu(one.layout, one.estimate.step_time) > expected), None):
+            yield (
+                f"{name_of(rival.layout)} was predicted to be better, but ended in {rival.status}. "
+                "To run it again, add trials.retry_failed=true."
+            )
+        if untried:
+            yield f"This ranking is unfinished: {name_of(untried[0])} is next. Raise the limit to go on."
+
+    def _export(self, ranked: Sequence[Standing]) -> None:
+        """The best row that vLLM can serve."""
+        request, path = self.request, self._folder.serve_script
+        lack = vllm.lacks_job(request.job)
+        reasons = [f"vLLM {lack}" if lack else vllm.refusal(request.job, row.result.layout) for row in ranked]
+        if all(reasons):
+            self._folder.set_aside([path])
+            say(f"No vllm.sh is written: {reasons[0]}.")
+            return
+        row = ranked[reasons.index(None)]
+        passed_over = [f"Row 1 is passed over: {reasons[0]}."] if reasons[0] else []
+        remarks = [
+            f"For vLLM {vllm.VERSION}: row {row.rank} of {self._folder.summary.name}, {report.describe(row.result)}.",
+            report.provenance(request, self._source),
+            *passed_over,
+            *request.notes,
+        ]
+        write_atomically(path, vllm.serve_script(request, row.result.layout).text(remarks))
+        for remark in passed_over:
+            say(f"vllm.sh has row {row.rank}. {remark}", "bold")
+
+    def _why_no_winner(self, rows: Sequence[Standing], failed: Sequence[Result], cut_short: bool) -> str:
+        if rows:
+            fix = "Raise limit_search_runs" if cut_short else "Raise the limit, allow a larger TP or shorten output_len"
+            closest = report.describe(rows[0].result)
+            return f"No serving layout meets max_latency_ms={self._limit * 1000:g}. The closest is {closest}. {fix}."
+        if failed:
+            return f"Inference: {why_every_trial_failed(failed, name_of, self._folder, _TO_SHRINK, cut_short)}"
+        nearest = min(self._plan.candidates, key=lambda row: row.estimate.memory.total if row.estimate else math.inf)
+        problem, fix = ("fits in memory", f" {_TO_SHRINK}") if nearest.estimate else ("is valid", "")
+        return (
+            f"No serving layout {problem}. {name_of(nearest.layout)}: {nearest.reason}.{fix} "
+            f"Every layout's reason is in {self._folder.candidates}."
+        )
+
+
+def _plan_of(request: ServingRequest) -> ServingPlan:
+    return ServingPlan(request.job, request.trainer, request.generation, request.space)

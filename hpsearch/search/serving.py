@@ -1,0 +1,166 @@
+"""Which batches the inference search times, and how it ranks them."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from hpsearch.core.layout import Layout
+from hpsearch.core.result import Result
+from hpsearch.core.serving import Standing, are_tied, latency_of, per_gpu, throughput_of
+from hpsearch.core.trial import Order, Outcome, Source, Status, Trial
+from hpsearch.plan.serving import ServingPlan
+from hpsearch.search.memory import TOO_LARGE
+from hpsearch.search.ranking import judge_all
+
+# By what factor a layout may be faster than is believed: before any trial, after those of another TP and PP, and
+# after one of its own TP and PP, for each doubling between the two batches.
+_DOUBT_UNTIMED, _DOUBT_ELSEWHERE, _DOUBT_PER_DOUBLING = 2.0, 1.6, 1.2
+_MOST_FINALISTS = 3
+_MOST_RUNS = 3
+
+
+@dataclass(frozen=True)
+class _Belief:
+    layout: Layout
+    latency: float
+    doubt: float
+
+    @property
+    def least_latency(self) -> float:
+        return self.latency / self.doubt
+
+    @property
+    def throughput(self) -> float:
+        return per_gpu(self.layout, self.latency)
+
+
+@dataclass(frozen=True)
+class Serving:
+    """A Method. With `exhaustive`, it times every TP and PP, at every batch that can fit and can meet the limit."""
+
+    plan: ServingPlan
+    source: Source
+    max_latency: float
+    top_n: int
+    exhaustive: bool = False
+
+    @property
+    def when_done(self) -> str:
+        return "no other batch can fit and meet the limit" if self.exhaustive else "no untried batch is likely to win"
+
+    def usable(self, stored: Sequence[Trial]) -> list[Trial]:
+        valid = set(self.plan.valid)
+        return [trial for trial in stored if trial.layout in valid]
+
+    def results(self, trials: Sequence[Trial]) -> list[Result]:
+        if self.source is Source.PREDICTED:
+            trials = [Trial(row.layout, Outcome(Status.OK)) for row in self.plan.fitting]
+        return judge_all(self.plan, self.source, trials)
+
+    def orders(self, trials: Sequence[Trial], trials_left: int) -> list[Order]:
+        if self.source is Source.PREDICTED:
+            return []
+        results = self.results(trials)
+        tried = {result.layout for result in results}
+        untried = [layout for layout in self.plan.valid if layout not in tried and self._may_run(layout, results)]
+        beliefs = sorted((self._belief(layout, results) for layout in untried), key=lambda one: -one.throughput)
+        return [Order(layout) for layout in self._new(beliefs, results) or self._again(results)]
+
+    def _new(self, beliefs: Sequence[_Belief], results: Sequence[Result]) -> list[Layout]:
+        """Those that may win; or else the quickest, for the frontier's other end; or else those that fill the table."""
+        ranked = _within(results, self.max_latency)
+        best = throughput_of(ranked[0]) if ranked and not self.exhaustive else 0
+        possible = [one for one in beliefs if one.least_latency <= self.max_latency]
+        possible.sort(key=lambda one: one.latency > self.max_latency)  # each that meets it makes others pointless
+        lowest = min((latency_of(result) for result in _ran(results)), default=math.inf)
+        quicker = sorted((one for one in beliefs if one.latency < lowest), key=lambda one: one.latency)
+        has_quickest = any(result.layout.mbs <= quicker[0].layout.mbs for result in _ran(results)) if quicker else True
+        wanted = (
+            [one for one in possible if one.throughput * one.doubt > best]
+            or ([] if ranked and has_quickest else quicker[:1])
+            or [one for one in possible if one.latency <= self.max_latency][: max(self.top_n - len(ranked), 0)]
+        )
+        return [one.layout for one in wanted]
+
+    def _again(self, results: Sequence[Result]) -> list[Layout]:
+        """Where noise could decide row 1: among its ties, or as to which side of the limit a contender is on."""
+        ranked = _within(results, self.max_latency)
+        best = throughput_of(ranked[0]) if ranked else 0
+        tied = [result for result in ranked[:_MOST_FINALISTS] if are_tied(result, ranked[0])]
+        on_edge = [one for one in _ran(results) if throughput_of(one) >= best and is_on_edge(one, self.max_latency)]
+        due = [result for result in (*(tied if tied[1:] else ()), *on_edge) if result.runs < _MOST_RUNS]
+        return [min(due, key=lambda result: (result.runs, result.layout)).layout] if due else []
+
+    def _may_run(self, layout: Layout, results: Sequence[Result]) -> bool:
+        """A batch does not fit where a smaller one did not. Otherwise, the forecast as scaled by the nearest peak."""
+        siblings = _siblings(layout, results)
+        if siblings and all(one.status.may_be_a_mishap for one in siblings) and not self._is_smallest(layout):
+            return False  # until the smallest batch shows that this TP and PP can run at all
+        if any(one.status in TOO_LARGE and one.layout.mbs < layout.mbs for one in siblings):
+            return False
+        ratio = next((one.peak_bytes / one.estimate.memory.total for one in siblings if one.peak_bytes), 1)
+        return self.plan.memory_verdict(self.plan.estimate(layout).memory.total * ratio)[0] is Status.OK
+
+    def _is_smallest(self, layout: Layout) -> bool:
+        return layout.mbs == min(self.plan.space.mbs or [1])
+
+    def _belief(self, layout: Layout, results: Sequence[Result]) -> _Belief:
+        timed, predicted = [result for result in results if result.step_time], self.plan.estimate(layout).step_time
+        if not (siblings := _siblings(layout, timed)):
+            ratio = statistics.median(map(_slowness, timed)) if timed else 1
+            doubt = _DOUBT_ELSEWHERE if timed else _DOUBT_UNTIMED
+            is_owed_a_trial = self.exhaustive and self._is_smallest(layout)
+            return _Belief(layout, predicted * ratio, math.inf if is_owed_a_trial else doubt)
+        nearest = siblings[0]
+        latency, doubt = (
+            predicted * _slowness(nearest),
+            min(_DOUBT_PER_DOUBLING ** _doublings(layout, nearest), _DOUBT_ELSEWHERE),
+        )
+        doubt *= 1 + 2 * nearest.time_error / latency_of(nearest)
+        # Whatever the forecast, a batch is no quicker than a smaller one.
+        floor = max(
+            (latency_of(one) - 2 * one.time_error for one in siblings if one.layout.mbs < layout.mbs), default=0
+        )
+        latency = max(latency, floor)
+        return _Belief(layout, latency, latency / max(latency / doubt, floor))
+
+
+def standings(results: Iterable[Result], max_latency: float) -> list[Standing]:
+    """Those that meet the limit by throughput, and then the others, the closest first."""
+    ran = _ran(results)
+    frontier, best = set(), 0.0
+    for result in sorted(ran, key=lambda result: (latency_of(result), -throughput_of(result))):
+        if throughput_of(result) > best:
+            frontier.add(result.layout)
+            best = throughput_of(result)
+    ranked = enumerate(_within(ran, max_latency), 1)
+    late = ((None, result) for result in sorted(ran, key=latency_of) if latency_of(result) > max_latency)
+    return [Standing(result, rank, result.layout in frontier) for rank, result in (*ranked, *late)]
+
+
+def is_on_edge(result: Result, max_latency: float) -> bool:
+    return abs(latency_of(result) - max_latency) < 2 * result.time_error
+
+
+def _ran(results: Iterable[Result]) -> list[Result]:
+    return [result for result in results if result.status is Status.OK]
+
+
+def _within(results: Iterable[Result], max_latency: float) -> list[Result]:
+    meeting = (result for result in _ran(results) if latency_of(result) <= max_latency)
+    return sorted(meeting, key=lambda result: (-throughput_of(result), latency_of(result), result.layout))
+
+
+def _siblings(layout: Layout, results: Iterable[Result]) -> list[Result]:
+    """Those of the same TP and PP, the nearest batch first."""
+    alike = (result for result in results if (result.layout.tp, result.layout.pp) == (layout.tp, layout.pp))
+    return sorted(alike, key=lambda result: _doublings(layout, result))
+
+
+def _doublings(layout: Layout, result: Result) -> float:
+    return abs(math.log2(layout.mbs / result.layout.mbs))
+
+
+def _slowness(result: Result) -> float:
+    return latency_of(result) / result.estimate.step_time

@@ -1,0 +1,1 @@
+"""Generation with a KV cache, under TP and PP: the built-in engine of the inference search."""

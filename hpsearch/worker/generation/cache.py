@@ -1,0 +1,57 @@
+"""A KV cache that takes its memory once. transformers' own would copy all that it holds for each new token."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.cache_utils import Cache, DynamicLayer, EncoderDecoderCache
+
+from hpsearch.core.job import ModelSpec
+
+
+class _Layer(DynamicLayer):
+    def __init__(self, spare: int, window: int | None = None) -> None:
+        """It has room for `spare` tokens beyond the first that it is given."""
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._spare, self._window, self._length = spare, window, 0
+        self._stores: list[Tensor] = []
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        rows, heads, tokens, width = key_states.shape
+        if not self._stores:
+            self._stores = [key_states.new_empty(rows, heads, tokens + self._spare, width) for _ in range(2)]
+        for store, states in zip(self._stores, (key_states, value_states), strict=True):
+            store[:, :, self._length : self._length + tokens] = states
+        self._length += tokens
+        return self._show(self._window if tokens == 1 else None)  # a longer query brings a mask
+
+    def follow(self, parents: Tensor) -> None:
+        """Each beam takes over the past of the one that it continues."""
+        for at, store in enumerate(self._stores):
+            if len(parents) > len(store):
+                self._stores[at] = store.index_select(0, parents)
+            elif self._spare:  # otherwise it holds the prompt alone, which all beams share
+                store[:, :, : self._length] = store[parents, :, : self._length]
+        if self._stores:
+            self._show(None)
+
+    def _show(self, window: int | None) -> tuple[Tensor, Tensor]:
+        start = max(self._length - (window or self._length), 0)
+        keys, values = (store[:, :, start : self._length] for store in self._stores)
+        self.keys, self.values, self.is_initialized = keys, values, True
+        return keys, values
+
+
+class KvCache:
+    """Of one group of prompts. Only the layers that a rank runs take memory."""
+
+    def __init__(self, model: ModelSpec, output_len: int) -> None:
+        own = [_Layer(output_len - 1, model.window_of(n)) for n in range(model.num_decoder_layers or model.num_layers)]
+        crossing = [_Layer(0) for _ in range(model.num_decoder_layers)]
+        self._layers = [*own, *crossing]
+        cache = Cache(layers=[*own])
+        cache = EncoderDecoderCache(cache, Cache(layers=[*crossing])) if crossing else cache
+        self.arguments = {"cache": cache, "layer_past": cache}  # a layer takes it under one of these names
+
+    def follow(self, parents: Tensor) -> None:
+        for layer in self._layers:
+            layer.follow(parents)

@@ -1,0 +1,66 @@
+"""One rank of one inference trial. It times whole batches, by the rules that training's steps are timed by."""
+
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from hpsearch.core.generation import GENERATION_FILE, Generation
+from hpsearch.core.protocol import RankReport, TrialSpec, read_message
+from hpsearch.core.timing import Step, time_steps
+from hpsearch.core.trial import Status
+from hpsearch.worker.generation.replica import replica_for
+from hpsearch.worker.group import join_group, slowest
+from hpsearch.worker.trial import report_on
+
+
+def measure(spec: TrialSpec, folder: Path, on_progress: Callable[[], None]) -> RankReport:
+    generation, host = read_message(folder / GENERATION_FILE, Generation), join_group(spec.device)
+    replica, random = replica_for(spec, generation, host.device), torch.Generator(host.device).manual_seed(0)
+    shape, first_token = (spec.layout.mbs, generation.input_len), 0.0
+
+    def run_batch() -> Step:
+        prompts = torch.randint(spec.model.vocab_size, shape, generator=random, device=host.device)
+        slowest(0, host)
+        start = time.perf_counter()
+
+        def on_token(number: int) -> None:
+            nonlocal first_token
+            on_progress()
+            if number == 0 and replica.chunk.span.last:
+                host.synchronize()
+                first_token = time.perf_counter() - start
+
+        text = replica.generate(prompts, on_token)
+        host.synchronize()
+        step = Step(slowest(time.perf_counter() - start, host), first_token=slowest(first_token, host))
+        if text is not None and text.shape != (len(prompts), generation.output_len):
+            raise RuntimeError(f"it generated {tuple(text.shape)} tokens, not {generation.output_len} for each prompt")
+        print(f"batch of {len(prompts)}: {step.seconds:.4f} s, first token after {step.first_token:.4f} s", flush=True)
+        return step
+
+    host.limit_memory(spec.memory_bytes)
+    with host.watching_memory():
+        replica.materialize()
+        first = run_batch()
+    with host.watching_sensors():
+        steps = time_steps(run_batch, spec.budget, [first])
+    allocated, held = host.peak_memory()
+    return RankReport(
+        status=Status.OK,
+        layout=replica.observed_layout(),
+        steps=tuple(steps),
+        allocated_bytes=allocated,
+        device_bytes=held,
+        gpu=host.readings(),
+    )
+
+
+def main(arguments: list[str]) -> int:
+    return report_on(measure, Path(arguments[0]))
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
