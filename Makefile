@@ -15,6 +15,7 @@ test: $(INSTALLED)
 test-slurm: $(INSTALLED)
 	scripts/with_slurm.sh $(BIN)/python -m pytest -m slurm
 
+# These need Chromium on the PATH.
 test-slow: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[flax]'
 	$(BIN)/python -m pytest -m slow

@@ -1,12 +1,13 @@
 """What the benchmarks that run on this machine share."""
 
-import csv
 import statistics
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+
+from hpsearch.report.csvfile import read_rows
 
 MAIN = Path(__file__).parents[1] / "main.py"
 ROUNDS = 5
@@ -21,17 +22,13 @@ def train(**settings: object) -> list[str]:
 def search(folder: Path, *arguments: str) -> tuple[float, list[Row]]:
     """Runs the command on gpt3/tiny as a user would. Returns its wall time and its ranking."""
     start = time.perf_counter()
-    subprocess.run([sys.executable, MAIN, f"base_results_dir={folder}", *arguments], check=True, capture_output=True)
+    command = [sys.executable, MAIN, f"base_results_dir={folder}", "run_inference_hp_search=false", *arguments]
+    subprocess.run(command, check=True, capture_output=True)
     seconds = time.perf_counter() - start
-    for row in _rows(folder / "gpt3/tiny/final_result/failed_jobs_1nodes.csv"):
+    for row in read_rows(folder / "gpt3/tiny/final_result/failed_jobs_1nodes.csv"):
         if row["Status"] != "pruned":
             print(f"{row['Config Name']} ended in {row['Status']}: {row['Error Message']}", flush=True)
-    return seconds, _rows(folder / "gpt3/tiny/final_result/final_summary_1nodes.csv")
-
-
-def _rows(path: Path) -> list[Row]:
-    with path.open(newline="") as file:
-        return list(csv.DictReader(file))
+    return seconds, read_rows(folder / "gpt3/tiny/final_result/final_summary_1nodes.csv")
 
 
 def summary(values: Sequence[float], form: str = ".3f") -> str:

@@ -23,6 +23,7 @@ def run(arguments: list[str]) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
         command = [sys.executable, str(MAIN), "action=plan", f"base_results_dir={folder}", *arguments]
+        command.append("run_inference_hp_search=false")
         _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
         if status:
             sys.exit(f"{command} failed")

@@ -74,7 +74,8 @@ def published(path: Path) -> None:
         job = Job(model, Hardware(load_device("a100"), 1, gpus), gpus * mbs, "bf16", workload=workload)
         layers, zero = model.num_layers, 3 * (gpus > 1)
         layout = Layout(dp=gpus, mbs=mbs, zero_stage=zero, act_ckpt_layers=layers, stage_layers=(layers,))
-        _, memory = cost_model(job, load_trainer("accelerate")).fullest(layout)
+        trainer = replace(load_trainer("accelerate"), widens_sharded_weights=False)  # these ran without mixed precision
+        _, memory = cost_model(job, trainer).fullest(layout)
         verdicts[row["status"] == "ok"].append(memory.total > job.hardware.device.memory_bytes)
         if row["status"] == "ok":
             error = memory.allocated / GIB / float(row["peak_allocated_gib"]) - 1

@@ -4,7 +4,6 @@ best = api.search("llama/8b", {"cluster": "slurm", "search_config.train_settings
 print(best.tp, best.pp, best.mbs, best.step_time)
 """
 
-import csv
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 from hpsearch.actions import dispatch
 from hpsearch.config.compose import Given
 from hpsearch.core.errors import HpsearchError, InputError, NoWinnerError
+from hpsearch.report.csvfile import read_rows
 from hpsearch.report.folder import ResultsFolder
 
 __all__ = ["Choice", "HpsearchError", "InputError", "NoWinnerError", "load_best", "plan", "search"]
@@ -45,7 +45,7 @@ def search(
 ) -> Choice:
     """Runs or resumes a search as the command line does, and returns row 1. `overrides` has the same dotted keys."""
     folder = _run("search", search_config, overrides, config_dir)
-    return _choice(_rows(folder.summary)[0], folder.root)
+    return _choice(read_rows(folder.summary)[0], folder.root)
 
 
 def plan(
@@ -55,8 +55,8 @@ def plan(
     folder = _run("plan", search_config, overrides, config_dir)
     counts = (overrides or {}).get("search_config.train_settings.num_nodes")
     if isinstance(counts, list | tuple) and len(set(counts)) > 1:
-        return [_choice(row, folder.root, "Predicted ") for row in _rows(folder.scaling) if row["TP"]]
-    return [_choice(row, folder.root, "Predicted ") for row in _rows(folder.candidates) if row["Status"] == "ok"]
+        return [_choice(row, folder.root, "Predicted ") for row in read_rows(folder.scaling) if row["TP"]]
+    return [_choice(row, folder.root, "Predicted ") for row in read_rows(folder.candidates) if row["Status"] == "ok"]
 
 
 def load_best(folder: str | Path, num_nodes: int | None = None) -> Choice:
@@ -69,7 +69,7 @@ def load_best(folder: str | Path, num_nodes: int | None = None) -> Choice:
     if summaries[1:]:
         raise InputError(f"{root} has {', '.join(path.name for path in summaries)}: choose one with num_nodes.")
     try:
-        return _choice(_rows(summaries[0])[0], root)
+        return _choice(read_rows(summaries[0])[0], root)
     except (KeyError, ValueError, IndexError, TypeError) as error:
         raise InputError(f"{summaries[0]} is not as hpsearch wrote it ({error!r}). Run action=report.") from None
 
@@ -77,15 +77,14 @@ def load_best(folder: str | Path, num_nodes: int | None = None) -> Choice:
 def _run(
     action: str, search_config: str, overrides: Mapping[str, object] | None, config_dir: str | Path | None
 ) -> ResultsFolder:
-    values = {"search_config": search_config, **(overrides or {}), "action": action}
+    if "run_training_hp_search" in (overrides or {}):
+        raise InputError(
+            "run_training_hp_search is not allowed here: what is returned is the training search's result."
+        )
+    values = {"search_config": search_config, "run_inference_hp_search": False, **(overrides or {}), "action": action}
     request = dispatch.run(Given(values, Path(config_dir) if config_dir else None))
     assert request
     return ResultsFolder(request)
-
-
-def _rows(path: Path) -> list[dict[str, str]]:
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        return list(csv.DictReader(file))
 
 
 def _choice(row: dict[str, str], folder: Path, kind: str = "") -> Choice:

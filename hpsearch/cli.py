@@ -28,6 +28,8 @@ Usage: hpsearch [KEY=VALUE ...]      (in a checkout: python main.py ...)
   production.trainer  megatron, nemo, bridge, deepspeed, accelerate, torchtitan
   trials.mode         auto, full, slice, trace
   strategy            guided, grid, tpe
+  run_inference_hp_search=true      search for the best serving layout too
+  --list              the presets and the hardware
   --config-dir DIR    a folder like conf/, whose files win
 
 Every key is in conf/config.yaml, and explained in docs/configuration.md."""
@@ -64,7 +66,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(arguments: Sequence[str]) -> None:
     # Imported here so that --help answers at once.
-    from hpsearch.actions import dispatch
+    from hpsearch.actions import dispatch, listing
     from hpsearch.config.compose import parse_arguments
 
-    dispatch.run(parse_arguments(arguments))
+    given = parse_arguments([argument for argument in arguments if argument != "--list"])
+    listing.run(given.config_dir) if "--list" in arguments else dispatch.run(given)

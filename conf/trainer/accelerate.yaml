@@ -2,3 +2,4 @@
 like: torch
 name: Accelerate
 frameworks: [accelerate]
+widens_sharded_weights: true

@@ -11,6 +11,7 @@ from hpsearch.config.settings import Settings
 from hpsearch.core.errors import InputError, NoWinnerError, SchedulerError
 from hpsearch.core.request import Request
 from hpsearch.report.terminal import say
+from hpsearch.search.evidence import with_context_parallelism
 
 _TURN_ON = "add run_inference_hp_search=true"
 
@@ -24,6 +25,8 @@ def run(given: Given) -> Request | None:
         predict.run(settings.layouts, settings.output, given.values)
         return None
     request = build_request(settings, given, detect_machine())
+    if settings.action != "profile":
+        request = with_context_parallelism(request, runs_trials=settings.action in ("search", "report"))
     if settings.action == "explain":
         from hpsearch.actions import explain
 
@@ -77,10 +80,7 @@ def _inference_search(settings: Settings, request: Request) -> tuple[Callable[[]
     if not wanted and not settings.has_inference_settings:
         return None, f"To search for the best serving layout too, {_TURN_ON}."
     if not wanted and {settings.engine.name, settings.search_config.inference_settings.run.engine} != {"torch"}:
-        return (
-            None,
-            f"The engine is not the built-in one, so for the inference search, {_TURN_ON}.",
-        )
+        return None, f"The engine is not the built-in one, so for the inference search, {_TURN_ON}."
     from hpsearch.actions.serve import InferenceSearch
 
     search = InferenceSearch(build_serving_request(settings, request), settings.action)

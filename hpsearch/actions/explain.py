@@ -11,7 +11,8 @@ from hpsearch.core.trial import Status
 from hpsearch.core.units import counted
 from hpsearch.plan.planner import Plan, with_checkpoints
 from hpsearch.report.breakdown import show_comparison, show_stages
-from hpsearch.report.terminal import describe_layout, figure, say, show_job
+from hpsearch.report.terminal import figure, say
+from hpsearch.report.training import describe_layout, show_job
 
 
 def run(request: Request, knobs: dict[str, int]) -> None:

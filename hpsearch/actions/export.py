@@ -42,7 +42,8 @@ class _Export:
         return {f"{self.trainer}.sh": self.script.text(self.remarks), **self.script.files} if self.script else {}
 
 
-def write_launch_files(request: Request, ranking: Ranking, folder: ResultsFolder) -> None:
+def write_launch_files(request: Request, ranking: Ranking, folder: ResultsFolder) -> str | None:
+    """Returns the command that launches the winner, if a file holds it."""
     own = [recipe for recipe in (request.production, request.external and request.external.recipe) if recipe]
     recipes = {name: Recipe(trainer=name) for name in TARGETS if name != "command"}
     recipes |= {recipe.trainer: recipe for recipe in reversed(own)}
@@ -63,6 +64,11 @@ def write_launch_files(request: Request, ranking: Ranking, folder: ResultsFolder
         write_atomically(folder.launch / name, text)
     folder.set_aside(path for path in folder.launch.iterdir() if path.name not in files and _is_ours(path))
     _show(exports, main if own else None)
+    if not main or main.row != 1:
+        return None
+    on_slurm = _SBATCH_FILE in files and (request.cluster.type == "slurm" or request.job.hardware.num_nodes > 1)
+    command = ["sbatch", str(folder.launch / _SBATCH_FILE)] if on_slurm else [str(folder.launch / f"{main.trainer}.sh")]
+    return shlex.join(command) + (f"  # {main.script.usage}" if main.script and main.script.usage else "")
 
 
 def _is_ours(path: Path) -> bool:

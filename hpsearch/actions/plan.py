@@ -13,7 +13,8 @@ from hpsearch.report.configs import write_base_config
 from hpsearch.report.folder import ResultsFolder
 from hpsearch.report.metrics import throughput
 from hpsearch.report.tables import write_candidates
-from hpsearch.report.terminal import LAYOUT_HEADERS, figure, layout_cells, say, show_files, show_job, show_table
+from hpsearch.report.terminal import figure, say, show_files, show_table
+from hpsearch.report.training import LAYOUT_HEADERS, layout_cells, show_job
 from hpsearch.search.identity import fingerprint, job_identity
 
 

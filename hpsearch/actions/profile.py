@@ -8,7 +8,8 @@ from hpsearch.core.trial import Order, Source, Status
 from hpsearch.engines.pytorch import TorchEngine
 from hpsearch.launchers.local import LocalLauncher
 from hpsearch.report.folder import ResultsFolder
-from hpsearch.report.terminal import say, show_files, show_job
+from hpsearch.report.terminal import say, show_files
+from hpsearch.report.training import show_job
 from hpsearch.search.evidence import choose_source
 
 

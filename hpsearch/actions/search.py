@@ -8,20 +8,24 @@ from hpsearch.actions.calibrate import with_own_rates
 from hpsearch.actions.engines import engine_for
 from hpsearch.actions.export import write_launch_files
 from hpsearch.actions.plan import write_plan
-from hpsearch.actions.trials import Trials, engine_identity, why_every_trial_failed
+from hpsearch.actions.trials import Trials, engine_identity, open_store, why_every_trial_failed
 from hpsearch.core.errors import InputError, NoWinnerError
+from hpsearch.core.protocol import write_message
 from hpsearch.core.request import Request
 from hpsearch.core.result import Ranking
-from hpsearch.core.trial import Order, Source
+from hpsearch.core.trial import Order, Source, Trial
 from hpsearch.launchers.local import LocalLauncher
 from hpsearch.plan.advice import why_nothing_fits
 from hpsearch.plan.planner import Plan
 from hpsearch.report.configs import write_optimal_config
 from hpsearch.report.folder import ResultsFolder
-from hpsearch.report.progress import LiveProgress, slice_name, training_news
+from hpsearch.report.page import write_page
+from hpsearch.report.page.details import training_details
+from hpsearch.report.progress import LiveProgress
 from hpsearch.report.tables import write_failures, write_summary
-from hpsearch.report.terminal import say, show_evidence, show_files, show_job, show_ranking
+from hpsearch.report.terminal import say, show_files
 from hpsearch.report.trackers import Trackers
+from hpsearch.report.training import news, show_evidence, show_job, show_ranking, slice_name
 from hpsearch.search.evidence import choose_evidence
 from hpsearch.search.identity import fingerprint, search_identity, trial_identity
 from hpsearch.search.loop import stored_trials
@@ -38,7 +42,8 @@ def run(request: Request, *, new_trials: bool = True) -> None:
         raise InputError(f"action=report found no stored trials in {folder.root}. Run the search first.")
     show_job(request)
     with folder.locked(), LocalLauncher() as local, Trackers(request, source) as trackers:
-        store = Store(folder.root, trial_identity(identity))
+        store = open_store(request, trial_identity(identity), to_report=not new_trials)
+        identity |= {"engine": store.identity["engine"]}
         if needs_trials and not new_trials and not store.trials():
             raise InputError(f"action=report found no trials of this job in {folder.root}. Repeat its arguments.")
         request = with_own_rates(request, local if new_trials and needs_trials else None)
@@ -53,7 +58,7 @@ def run(request: Request, *, new_trials: bool = True) -> None:
             session.trials(method, store).run(trials, local)
         trials = method.usable(trials)  # a job that was rejoined may lie outside today's space
         ranking = rank(plan, source, method.results(trials), request.search_limits.top_n)
-        session.conclude(ranking, untried=method.orders(trials, request.search_limits.max_trials))
+        session.conclude(ranking, trials, untried=method.orders(trials, request.search_limits.max_trials))
 
 
 @dataclass(frozen=True)
@@ -68,8 +73,9 @@ class _Session:
     def claim_outputs(self) -> None:
         folder = self.folder
         write_plan(self.request, self.plan, folder)
-        outputs = [folder.summary, folder.failures, folder.optimal_config, folder.launch]
+        outputs = [folder.summary, folder.details, folder.failures, folder.optimal_config, folder.launch]
         if earlier := folder.claim(outputs, fingerprint(self.identity)):
+            folder.set_aside([folder.page])
             say(f"Moved the results of a different search to {earlier}.")
 
     def trials(self, method: Method, store: Store) -> Trials:
@@ -85,15 +91,17 @@ class _Session:
             store=store,
             engine_on=lambda launcher, cluster: engine_for(request, source, launcher, cluster, self.folder.compiled),
             logs_name=slice_name if slicing else lambda layout: request.config_name(layout.name),
-            progress=LiveProgress(name, training_news, self.trackers.add_trial),
+            progress=LiveProgress(name, news, self.trackers.add_trial),
         )
 
-    def conclude(self, ranking: Ranking, untried: list[Order]) -> None:
+    def conclude(self, ranking: Ranking, trials: list[Trial], untried: list[Order]) -> None:
         request, folder = self.request, self.folder
         write_failures(folder.failures, request, ranking.failed)
         if not ranking.ranked:
-            if earlier := folder.set_aside([folder.summary, folder.optimal_config, folder.launch]):
+            if earlier := folder.set_aside([folder.summary, folder.details, folder.optimal_config, folder.launch]):
+                folder.set_aside([folder.page])
                 say(f"Moved the earlier winner to {earlier}.")
+            write_page(request)
             raise NoWinnerError(_why_no_winner(self.plan, ranking, folder, bool(untried)))
         write_summary(folder.summary, request, ranking.ranked)
         self.trackers.add_ranking(folder.summary)
@@ -102,7 +110,10 @@ class _Session:
             folder.optimal_config, request, ranking.ranked[0], engine, fingerprint(self.identity), not untried
         )
         show_ranking(request, ranking)
-        write_launch_files(request, ranking, folder)
+        launch = write_launch_files(request, ranking, folder)
+        details = training_details(request, ranking, self.plan.candidates, trials, launch, is_finished=not untried)
+        write_message(folder.details, details)
+        write_page(request)
         if untried:
             next_up = slice_name(untried[0].layout) if self.source is Source.PROFILED else untried[0].layout.name
             say(
@@ -110,7 +121,7 @@ class _Session:
                 "bold",
             )
         failures = [folder.failures] if ranking.failed else []
-        show_files([folder.summary, folder.optimal_config, folder.launch, *failures, folder.candidates])
+        show_files([folder.summary, folder.optimal_config, folder.launch, folder.page, *failures, folder.candidates])
 
 
 def _why_no_winner(plan: Plan, ranking: Ranking, folder: ResultsFolder, cut_short: bool) -> str:

@@ -4,13 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 from hpsearch.actions.calibrate import with_own_rates
-from hpsearch.actions.trials import Trials, engine_identity, submits_jobs, why_every_trial_failed
+from hpsearch.actions.trials import Trials, engine_identity, open_store, submits_jobs, why_every_trial_failed
 from hpsearch.core.errors import InputError, NoWinnerError
 from hpsearch.core.files import write_atomically
 from hpsearch.core.layout import Layout
+from hpsearch.core.protocol import write_message
 from hpsearch.core.result import Result
 from hpsearch.core.serving import ServingRequest, Standing, name_of, per_gpu, replica_of
 from hpsearch.core.trial import Source, Status, Trial
@@ -21,6 +22,8 @@ from hpsearch.launchers.local import LocalLauncher
 from hpsearch.plan.serving import ServingPlan
 from hpsearch.report import serving as report
 from hpsearch.report.folder import ServingFolder
+from hpsearch.report.page import write_page
+from hpsearch.report.page.details import serving_details
 from hpsearch.report.progress import LiveProgress
 from hpsearch.report.terminal import say, show_files
 from hpsearch.report.trackers import Trackers
@@ -82,7 +85,8 @@ class InferenceSearch:
             self._write_plan()
             if self.action == "plan":
                 return self._conclude_plan(method.results([]))
-            if earlier := folder.claim([folder.summary, folder.failures, folder.serve_script], self._fingerprint):
+            outputs = [folder.summary, folder.details, folder.failures, folder.serve_script]
+            if earlier := folder.claim(outputs, self._fingerprint):
                 say(f"Moved the results of a different inference search to {earlier}.")
             with Trackers(request, self._source) as trackers:
                 trials = self._trials(method, local, trackers, measuring)
@@ -90,7 +94,7 @@ class InferenceSearch:
                 trackers.add_ranking(folder.summary)
         return None
 
-    @property
+    @cached_property
     def _identity(self) -> dict[str, object]:
         request = self.request
         engine = engine_identity(request, self._source) | (vllm_identity(request) if request.engine == "vllm" else {})
@@ -101,7 +105,9 @@ class InferenceSearch:
         return fingerprint(self._identity)
 
     def _store(self) -> Store:
-        return Store(self._folder.root, self._identity)
+        store = open_store(self.request, self._identity, to_report=self.action == "report")
+        self._identity = store.identity
+        return store
 
     def _write_plan(self) -> None:
         request, candidates = self.request, self._plan.candidates
@@ -152,6 +158,8 @@ class InferenceSearch:
             say(f"Moved the earlier inference results to {earlier}.")
         if rows:
             report.write_summary(folder.summary, request, rows)
+            write_message(folder.details, serving_details(request, rows[0]))
+        write_page(request)
         if not has_winner:
             raise NoWinnerError(self._why_no_winner(rows, failed, bool(untried)))
         report.show_standings(request, rows)
@@ -159,7 +167,13 @@ class InferenceSearch:
             say(doubt, "bold")
         say(report.provenance(request, self._source))
         self._export([row for row in rows if row.rank])
-        written = [folder.summary, folder.serve_script, *[folder.failures] * bool(failed), folder.candidates]
+        written = [
+            folder.summary,
+            folder.serve_script,
+            folder.page,
+            *[folder.failures] * bool(failed),
+            folder.candidates,
+        ]
         show_files(path for path in written if path.exists())
 
     def _doubts(self, winner: Result, failed: Sequence[Result], untried: Sequence[Layout]) -> Iterator[str]:

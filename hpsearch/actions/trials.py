@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +19,18 @@ from hpsearch.core.request import Request
 from hpsearch.core.result import Result
 from hpsearch.core.trial import Order, Outcome, Source, Trial
 from hpsearch.core.units import GIB, counted
-from hpsearch.engines.attempts import ORDER_FILE, Engine
+from hpsearch.engines.attempts import ORDER_FILE, Engine, time_limit
 from hpsearch.launchers.launch import Launcher
 from hpsearch.launchers.slurm.jobs import JobLauncher, cancel_left_over, left_over
 from hpsearch.launchers.slurm.steps import StepLauncher
 from hpsearch.report.folder import ResultsFolder
 from hpsearch.report.progress import LiveProgress
-from hpsearch.report.terminal import say
+from hpsearch.report.terminal import figure, say
 from hpsearch.search.loop import Search, as_predicted, device_hours
 from hpsearch.search.memory import TOO_LARGE
 from hpsearch.search.methods import Method
 from hpsearch.search.ranking import Expectations
-from hpsearch.search.store import Store
+from hpsearch.search.store import STORE_FILE, Store
 
 _MOST_TRACES_AT_ONCE = 4
 _BYTES_PER_TRACE = GIB
@@ -60,6 +61,17 @@ def submits_jobs(request: Request, source: Source) -> bool:
     return uses_slurm(request, source) and not request.cluster.in_allocation
 
 
+def open_store(request: Request, identity: dict[str, Any], *, to_report: bool) -> Store:
+    """An upgrade must not cost a user their reports. An edited script is another trainer, and does."""
+    store = Store(request.folder, identity, any_versions=to_report and not request.external)
+    if store.identity != identity:
+        versions = ", ".join(f"{name} {version}" for name, version in store.identity["engine"]["versions"].items())
+        say(f"These trials ran with other versions than today's: {versions}.")
+    if store.was_torn:
+        say(f"{request.folder / STORE_FILE} ends in half a record, which is set aside. Every whole trial is kept.")
+    return store
+
+
 @dataclass(frozen=True, kw_only=True)
 class Trials:
     """Those of one search, for training or for inference."""
@@ -80,6 +92,8 @@ class Trials:
         request, source, folder = self.request, self.source, self.folder
         under_way = _jobs_to_rejoin(request, source, folder, self.fingerprint)
         rejoining = dict(under_way)
+        if uses_slurm(request, source) and self.method.orders(trials, request.search_limits.max_trials):
+            self._show_worst_cost(trials)
 
         def run_trial(engine: Engine, order: Order) -> Outcome:
             logs = folder.logs / self.logs_name(order.layout)
@@ -102,6 +116,23 @@ class Trials:
         on_gpus = request.job.hardware.device.kind == "cuda" and source is not Source.TRACED
         cost = f" and {device_hours(trials):.3g} GPU-hours" if on_gpus else ""
         say(f"Stopped after {counted(len(trials), 'trial')}{cost}: {stop}.")
+
+    def _show_worst_cost(self, trials: Sequence[Trial]) -> None:
+        limits, valid = self.request.search_limits, [row for row in self.plan.candidates if row.estimate]
+        if (count := limits.max_trials - len(trials)) <= 0:
+            return
+        gpus, slowest = 1, None
+        if self.source is Source.MEASURED:
+            gpus = max(row.layout.world_size for row in valid)
+            recomputing = (replace(row.layout, act_ckpt_layers=max(row.layout.stage_layers)) for row in valid)
+            slowest = max(map(self.plan.estimate, recomputing), key=attrgetter("step_time"))
+        hours = time_limit(slowest, self.request.trial_settings) / 3600
+        most, how = count * gpus * hours, "That is far more than is usual: max_gpu_hours sets a lower cap."
+        if limits.max_gpu_hours is not None:  # which is checked only before a trial starts
+            most = min(most, max(limits.max_gpu_hours - device_hours(trials), 0) + self._at_once() * gpus * hours)
+            how = f"None starts once {limits.max_gpu_hours:g} GPU-hours are spent."
+        each = f"each on {counted(gpus, 'GPU')} for up to {hours * 60:.3g} minutes"
+        say(f"At most {figure(most)} GPU-hours, retries aside: {counted(count, 'trial')}, {each}. {how}")
 
     @contextmanager
     def _open_engine(self, local: Launcher) -> Iterator[Engine]:

@@ -38,6 +38,8 @@ def _as_list(value: object) -> object:
     if _auto_is_none(value) is None:
         return None
     if isinstance(value, str):
+        if value.count("[") != value.count("]"):
+            raise ValueError("its brackets must match")
         value = re.split(r"\s*[,\s]\s*", re.sub("[\"']", "", value).strip("[], \t"))
     items = value if isinstance(value, list | tuple) else [value]
     if not items or any(isinstance(item, str) and not re.fullmatch(r"-?[\d.e]+", item.strip()) for item in items):

@@ -13,7 +13,7 @@ from hpsearch.core.errors import InputError
 from hpsearch.core.job import ModelSpec
 from hpsearch.core.workload import Method, Objective, OptimizerName, Workload
 from hpsearch.models import architecture_of
-from hpsearch.models.adapters import TARGET_NAMES
+from hpsearch.models.adapters import target_names
 from hpsearch.models.blocks import Attention
 
 _KEY = "search_config.workload."
@@ -57,8 +57,8 @@ def resolve_workload(settings: WorkloadSettings, model: ModelSpec, batch: int, h
         values["samples"] = _samples(settings, settings.data_file, settings.tokenizer or hf_config, model.seq_length)
     workload = Workload(**values)
     for name in workload.lora_targets:
-        if name not in TARGET_NAMES:
-            raise unknown_choice(f"{_KEY}lora_targets", name, TARGET_NAMES)
+        if name not in target_names(model):
+            raise unknown_choice(f"{_KEY}lora_targets", name, target_names(model))
     if problem := _problem(workload, model, batch):
         raise InputError(f"{_KEY}{problem}.")
     return workload

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-GENERATION_FILE = "generation.json"  # beside a trial's spec
-
 
 @dataclass(frozen=True, kw_only=True)
 class Generation:

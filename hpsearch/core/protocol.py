@@ -7,6 +7,7 @@ from typing import Literal, TypeVar
 from pydantic import TypeAdapter
 
 from hpsearch.core.files import write_atomically
+from hpsearch.core.generation import Generation
 from hpsearch.core.hardware import DeviceKind
 from hpsearch.core.job import ModelSpec
 from hpsearch.core.layout import Layout
@@ -32,13 +33,12 @@ class TrialSpec:
     memory_bytes: int  # a rank is held to this, even on a larger device
     budget: Budget
     task: Literal["time", "profile", "slice"] = "time"
-    repeats_kv_heads: bool = (
-        False  # without flash attention, grouped queries would take the kernel that keeps all scores
-    )
+    repeats_kv_heads: bool = False  # or, without flash attention, grouped queries would keep all their scores
     compile: bool = False
     even_routing: bool = True  # a router that starts at random may favour a few experts, as no trained one does
     shortened_to: tuple[int, int] | None = None  # micro-batches of the two steps that stand in for a whole one
     trace_stage: int | None = None  # if set, one process stands in for this pipeline stage, on fake tensors
+    generation: Generation | None = None  # if set, a step generates a batch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,8 +97,12 @@ def profile_file(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.trace.json"
 
 
+def as_json(message: object) -> str:
+    return TypeAdapter(type(message)).dump_json(message, indent=1).decode()
+
+
 def write_message(path: Path, message: object) -> None:
-    write_atomically(path, TypeAdapter(type(message)).dump_json(message, indent=1).decode())
+    write_atomically(path, as_json(message))
 
 
 def read_message(path: Path, kind: type[Message]) -> Message:

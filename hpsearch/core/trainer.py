@@ -47,6 +47,7 @@ class Trainer:
     gradient_buffers: bool = False  # gradients live in buffers that are never freed
     always_copies_weights: bool = False  # keeps a working copy beside the master weights in fp32 too
     optimizer_holds_master_weights: bool = False  # beside a model in 16 bits, rather than as the model itself
+    widens_sharded_weights: bool = False  # to fp32, even if they were loaded in 16 bits
     spare_bytes: NonNegative = 0  # further copies of weights or gradients, which ZeRO 1 does not shard
     half_master_weights: bool = False  # under bf16, keeps only the 16 bits that the working copy lacks
     widens_gradients: bool = True  # copies 16-bit gradients to fp32 for the optimizer

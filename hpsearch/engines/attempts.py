@@ -7,11 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
-from pydantic import TypeAdapter
-
 from hpsearch.core.cluster import Cluster
 from hpsearch.core.estimate import Estimate
 from hpsearch.core.files import tail, write_atomically
+from hpsearch.core.protocol import as_json
 from hpsearch.core.request import TrialSettings
 from hpsearch.core.secrets import mask_in_file, secret_values
 from hpsearch.core.timing import Budget
@@ -25,6 +24,7 @@ _FEWEST_MINUTES = 20
 _STEPS_IN_AUTO_LIMIT = 15
 _TIMING_SHARE = 0.7  # of a trial's time limit; the rest is for starting up
 _IMAGE_PULL_SECONDS = 1200
+_PROBE_BYTES = 2**16
 _PORT_CLASH = re.compile("Address already in use|EADDRINUSE", re.IGNORECASE)
 
 
@@ -51,10 +51,6 @@ def budget_of(order: Order, estimate: Estimate | None, settings: TrialSettings) 
     return Budget(settings.max_steps, seconds, settings.tolerance, order.prune_above)
 
 
-def as_json(message: object) -> str:
-    return TypeAdapter(type(message)).dump_json(message, indent=1).decode()
-
-
 @dataclass(frozen=True)
 class Attempts:
     launcher: Launcher
@@ -79,6 +75,8 @@ class Attempts:
             finally:
                 self._mask_secrets(folder)
             outcome, seconds = observer.outcome(ending), seconds + ending.seconds
+            if outcome.status is not Status.OK:
+                _require_room(folder)
             if bad_luck := _bad_luck(folder, ending, outcome):
                 outcome = Outcome(Status.ERROR, f"gave up after attempt {number + 1}, in which {bad_luck}")
             elif outcome.message.startswith(UNSETTLED) and not has_been_unsettled:
@@ -92,6 +90,12 @@ class Attempts:
         secrets = secret_values(self.cluster.secrets)
         for path in (*folder.rglob("*.log"), *folder.glob("rank*.json")):
             mask_in_file(path, secrets)
+
+
+def _require_room(folder: Path) -> None:
+    """A full disk makes any trial fail. The error that this raises ends the search, and no layout is blamed."""
+    write_atomically(probe := folder / ".probe", " " * _PROBE_BYTES)
+    probe.unlink()
 
 
 def _bad_luck(folder: Path, ending: Ending, outcome: Outcome) -> str | None:

@@ -1,6 +1,7 @@
 """Trials on the user's own trainer: its launch file is run as it would be in production, and its output is read."""
 
 import hashlib
+import re
 import statistics
 import subprocess
 import time
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hpsearch.core.errors import SchedulerError
 from hpsearch.core.estimate import Estimate
 from hpsearch.core.job import Job
 from hpsearch.core.protocol import HEARTBEAT_FILE, log_file
@@ -33,15 +35,17 @@ _STEPS_OF_SILENCE = 3
 _FEWEST_ARRIVALS = 4
 _LINGER_SECONDS = 1  # for a line about memory that follows the last step's, or a crash
 _OOM_SECONDS = 5  # for it to end by itself, or to show that it caught the error
+_NOT_FOUND = 127  # as the shell exits
 _LARGEST_LOG = 16 * 2**30
 
 
 def identity(trainer: ExternalTrainer) -> dict[str, Any]:
     """Its version cannot be asked for, so the files that its command names and its checkout's commit stand for it."""
     recipe, versions = trainer.recipe, {}
-    for word in (word.rpartition("=")[2] for word in recipe.command):
+    inner_words = (part for word in recipe.command for part in re.split(r"[\s;&|'\"]+", word))  # as of `bash -c`
+    for word in (word.rpartition("=")[2] for word in (*recipe.command, *inner_words)):
         with suppress(OSError, ValueError):
-            if word.endswith(_SOURCE_SUFFIXES):
+            if _is_source(Path(word)):
                 versions[word] = hashlib.sha256(Path(word).read_bytes()).hexdigest()[:16]
     if recipe.path:
         with suppress(OSError):
@@ -50,6 +54,13 @@ def identity(trainer: ExternalTrainer) -> dict[str, Any]:
     config = recipe.config and hashlib.sha256(recipe.config.encode()).hexdigest()[:16]
     patterns = asdict(trainer.log_format)
     return {"name": recipe.trainer, "command": list(recipe.command), "config": config, "versions": versions} | patterns
+
+
+def _is_source(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.suffix in _SOURCE_SUFFIXES or file.read(2) == b"#!"
 
 
 @dataclass(frozen=True)
@@ -125,6 +136,9 @@ class Output:
         while self._read(is_over=True):
             pass
         steps, launch = self._steps(), self._launch
+        if ending.reason == "failed" and ending.exit_code == _NOT_FOUND and not steps:
+            words = outcomes.last_words(launch, ending.rank)
+            raise SchedulerError(f"A program of the trainer's command was not found. {words} See {launch.folder}.")
         if ending.reason == "timeout" and len(settled(steps)) >= FEWEST_TIMED_STEPS:
             ending = Ending("stopped")
         if failure := (ending.reason != "host_oom" and self._complaint()) or outcomes.from_ending(launch, ending):

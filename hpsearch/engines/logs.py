@@ -121,9 +121,8 @@ class NodeLog:
         for status, phrases in ((Status.OOM, _DEVICE_OOM), (Status.OOM if on_cpu else Status.HOST_OOM, _HOST_OOM)):
             if found := [at for phrase in phrases if (at := lower.find(phrase)) >= 0]:
                 start = max(text.rfind("\n", 0, min(found) + 1) + 1, min(found) - 100)
-                return Status.HOST_OOM if "kill event" in lower else status, text[start : start + 400].partition("\n")[
-                    0
-                ]
+                line = text[start : start + 400].partition("\n")[0]
+                return Status.HOST_OOM if "kill event" in lower else status, line
         return None
 
 

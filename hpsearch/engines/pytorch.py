@@ -13,13 +13,14 @@ from pydantic import ValidationError
 from hpsearch.core.cluster import Cluster
 from hpsearch.core.errors import InputError
 from hpsearch.core.estimate import Estimate
+from hpsearch.core.generation import Generation
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
-from hpsearch.core.protocol import SPEC_FILE, RankReport, TrialSpec, read_message, report_file
+from hpsearch.core.protocol import SPEC_FILE, RankReport, TrialSpec, as_json, read_message, report_file
 from hpsearch.core.request import TrialSettings
 from hpsearch.core.trial import GpuReadings, Order, Outcome, Source, Status
 from hpsearch.engines import outcomes
-from hpsearch.engines.attempts import USUAL_STALL_SECONDS, Attempts, as_json, budget_of, time_limit
+from hpsearch.engines.attempts import USUAL_STALL_SECONDS, Attempts, budget_of, time_limit
 from hpsearch.launchers.launch import Ending, Launch, Launcher
 
 NAME = "torch"
@@ -50,6 +51,7 @@ class TorchEngine:
     cache: Path | None = None  # for compiled kernels
     cluster: Cluster = field(default_factory=Cluster)
     profile: bool = False
+    generation: Generation | None = None
     _share_imports: bool = True
 
     def run(self, order: Order, estimate: Estimate | None, folder: Path) -> Outcome:
@@ -76,12 +78,13 @@ class TorchEngine:
             compile=settings.compile,
             shortened_to=_shortened(layout, self.job.global_batch_size) if order.may_shorten else None,
             trace_stage=estimate.fullest_stage if tracing and estimate else None,
+            generation=self.generation,
         )
         environment = {"CUDA_VISIBLE_DEVICES": ""} if tracing or device.kind == "cpu" else {}
         if self.cache:
             environment["TORCHINDUCTOR_CACHE_DIR"] = str(self.cache.absolute())
         launch = Launch(
-            module="hpsearch.worker.trial",
+            module="hpsearch.worker.generation.trial" if self.generation else "hpsearch.worker.trial",
             folder=folder.absolute(),
             ranks=layout.world_size if measuring else 1,
             nodes=self.job.hardware.num_nodes if measuring else 1,

@@ -4,7 +4,7 @@ import importlib.metadata
 import json
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,6 @@ from typing import Any
 from hpsearch.core.cluster import Cluster
 from hpsearch.core.estimate import Estimate
 from hpsearch.core.files import tail
-from hpsearch.core.generation import GENERATION_FILE, Generation
-from hpsearch.core.protocol import write_message
 from hpsearch.core.serving import ServingRequest, replica_of
 from hpsearch.core.timing import Step
 from hpsearch.core.trial import Order, Outcome, Source
@@ -23,7 +21,7 @@ from hpsearch.engines.pytorch import TorchEngine
 from hpsearch.exports import vllm
 from hpsearch.exports.command import serving_script, serving_values
 from hpsearch.exports.target import Rehearsal
-from hpsearch.launchers.launch import Ending, Launch, Launcher, Watcher
+from hpsearch.launchers.launch import Launcher
 
 _LATENCIES_FILE = "latencies.json"
 
@@ -47,10 +45,10 @@ class ServingEngine:
         request, layout, settings = self.request, order.layout, self.request.trial_settings
         job = replica_of(request.job, layout)
         if not request.external:
-            launcher = _Generating(self.launcher, request.generation)
-            return TorchEngine(job, Source.MEASURED, settings, launcher, cluster=self.cluster).run(
-                order, estimate, folder
+            own = TorchEngine(
+                job, Source.MEASURED, settings, self.launcher, cluster=self.cluster, generation=request.generation
             )
+            return own.run(order, estimate, folder)
         if request.engine == "vllm":
             script = vllm.benchmark_script(request, layout, folder.absolute() / _LATENCIES_FILE)
             follow: Callable[..., Output] = partial(_VllmOutput, {}, f"it wrote no {_LATENCIES_FILE}")
@@ -60,21 +58,6 @@ class ServingEngine:
             follow = partial(Output, serving_values(request, layout), silence)
         external = ExternalEngine(job, request.external, settings, Attempts(self.launcher, self.cluster))
         return external.time(order, estimate, folder, script, follow)
-
-
-@dataclass(frozen=True)
-class _Generating:
-    """A launcher whose ranks generate, where they would train."""
-
-    launcher: Launcher
-    generation: Generation
-
-    def run(self, launch: Launch, watcher: Watcher | None = None) -> Ending:
-        write_message(launch.folder / GENERATION_FILE, self.generation)
-        return self.launcher.run(replace(launch, module="hpsearch.worker.generation.trial"), watcher)
-
-    def can_rejoin(self, folder: Path) -> bool:
-        return self.launcher.can_rejoin(folder)
 
 
 class _VllmOutput(Output):

@@ -6,20 +6,20 @@ import json
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from hpsearch.core.estimate import Estimate
 from hpsearch.core.job import Job
-from hpsearch.core.protocol import SPEC_FILE, TrialSpec
+from hpsearch.core.protocol import SPEC_FILE, TrialSpec, as_json
 from hpsearch.core.recipe import Recipe
 from hpsearch.core.request import TrialSettings
 from hpsearch.core.trial import Order, Outcome
 from hpsearch.core.tuning_spec import TuningSpec
 from hpsearch.core.workload import Workload
 from hpsearch.engines import pytorch
-from hpsearch.engines.attempts import USUAL_STALL_SECONDS, Attempts, as_json, budget_of, time_limit
+from hpsearch.engines.attempts import USUAL_STALL_SECONDS, Attempts, budget_of, time_limit
 from hpsearch.exports import accelerate, deepspeed, trainer_arguments
 from hpsearch.exports.merging import merge_options
 from hpsearch.exports.target import Run
@@ -101,8 +101,8 @@ class TuningEngine:
             arguments = merge_options([], {**values, **accelerate.as_trainer_arguments(run)})
             return TuningSpec(trial=trial, workload=job.workload, arguments=tuple(arguments)), {}
         path = str(folder / _DEEPSPEED_FILE)
-        spec = TuningSpec(trial=trial, workload=job.workload, arguments=(), deepspeed_config=path)
-        spec = replace(spec, arguments=tuple(merge_options([], {**values, "deepspeed": path})))
+        arguments = merge_options([], {**values, "deepspeed": path})
+        spec = TuningSpec(trial=trial, workload=job.workload, arguments=tuple(arguments), deepspeed_config=path)
         return spec, {_DEEPSPEED_FILE: json.dumps(deepspeed.config(run), indent=1)}
 
     @contextmanager

@@ -1,7 +1,5 @@
 """A file per production trainer: what it can express, and its launch files. Trials of it run the same files."""
 
-from dataclasses import replace
-
 from hpsearch.exports import accelerate, bridge, command, deepspeed, megatron, nemo, torchtitan
 
 TARGETS = {
@@ -11,5 +9,5 @@ TARGETS = {
     "deepspeed": deepspeed.TARGET,
     "accelerate": accelerate.TARGET,
     "torchtitan": torchtitan.TARGET,
-    "command": replace(command.TARGET, fine_tunes=True),
+    "command": command.TARGET,
 }

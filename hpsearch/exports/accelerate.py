@@ -35,7 +35,7 @@ def _render(run: Run) -> Script:
     return Script(
         words=[*start, *trainer_arguments.program_with_arguments(run, command, _syncing(run, command))],
         files=files,
-        usage="" if command.program else trainer_arguments.USAGE,
+        usage=trainer_arguments.usage(run, command),
         warnings=changed_job(theirs, {"mixed_precision": ours["mixed_precision"]})
         + trainer_arguments.warnings(run, command),
     )
@@ -48,7 +48,7 @@ def as_trainer_arguments(run: Run) -> Values:
     fsdp = _config(run, _read(run.recipe.config))["fsdp_config"]
     renamed = {key.removeprefix("fsdp_").replace("offload_params", "cpu_offload"): value for key, value in fsdp.items()}
     config = json.dumps(renamed | {"cpu_ram_efficient_loading": False})  # there is no checkpoint to load
-    return {"fsdp": "true", "fsdp_config": config, **_syncing(run, Command())}
+    return {"fsdp": True, "fsdp_config": config, **_syncing(run, Command())}
 
 
 def _trlx_keys(run: Run, workload: Workload) -> dict[str, Any]:
@@ -104,7 +104,7 @@ def _config(run: Run, theirs: dict[str, Any]) -> dict[str, Any]:
         config["fsdp_config"] = {
             "fsdp_version": 2,
             "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
-            "fsdp_state_dict_type": fsdp.get("fsdp_state_dict_type", "SHARDED_STATE_DICT"),
+            "fsdp_state_dict_type": fsdp.get("fsdp_state_dict_type", "FULL_STATE_DICT"),  # or no model is saved
             "fsdp_cpu_ram_efficient_loading": fsdp.get("fsdp_cpu_ram_efficient_loading", False),
             **{key: fsdp[key] for key in _KEPT_OF_FSDP if key in fsdp},
             "fsdp_reshard_after_forward": layout.zero_stage == 3,
@@ -120,6 +120,8 @@ def _lacks(run: Run) -> str | None:
         return "runs PPO without sharding or checkpointing"
     if layout.zero_stage and (workload.is_quantised or workload.optimizer in ("adamw_8bit", "lion", "adafactor")):
         return "has no FSDP for quantised weights, bitsandbytes' optimizers or Adafactor"
+    if run.job.precision == "fp16" and workload.method == "full" and not (workload.master_weights or layout.zero_stage):
+        return "cannot scale the loss of weights that are in fp16 themselves: leave master_weights on"
     if layout.offload == OFFLOAD_OPTIMIZER:
         return "offloads everything or nothing"
     if layout.zero_stage and run.job.hardware.device.kind == "cpu":

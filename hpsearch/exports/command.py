@@ -24,9 +24,12 @@ def values_of(run: Run) -> dict[str, str]:
         "micro_batches": run.micro_batches,
         "act_ckpt_layers": layout.act_ckpt_layers,
         "zero_stage": layout.zero_stage,
+        "offload": layout.offload,
+        "rollout_chunk": layout.rollout_chunk,
         "sequence_parallel": int(layout.sequence_parallel),
         **_of_job(job, layout),
         "seq_length": job.model.seq_length,
+        "decoder_seq_length": job.model.decoder_seq_length,
     }
     return {name: str(value) for name, value in values.items()}
 
@@ -99,5 +102,6 @@ TARGET = Target(
     profile="generic",
     render=lambda run: _script("engine.command", run.recipe, values_of(run), run.trial),
     lacks=_lacks,
+    fine_tunes=True,
     has_sequence_parallel=lambda job, recipe: "sequence_parallel" in recipe.knobs,
 )

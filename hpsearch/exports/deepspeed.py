@@ -35,7 +35,7 @@ def _render(run: Run) -> Script:
     return Script(
         words=[*command.torchrun(run.job.hardware), *program],
         files=files,
-        usage="" if command.program else trainer_arguments.USAGE,
+        usage=trainer_arguments.usage(run, command),
         warnings=warnings + trainer_arguments.warnings(run, command),
     )
 

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from hpsearch.core.job import Job
 from hpsearch.core.recipe import Recipe
 from hpsearch.core.workload import Workload
-from hpsearch.exports.merging import Command, Values, changed_job, merge_options, option_values
+from hpsearch.exports.merging import Command, Values, changed_job, differing, merge_options, option_values
 from hpsearch.exports.script import FURTHER_ARGUMENTS
 from hpsearch.exports.target import Run, checkpoint_interval, lacks_axes, lacks_checkpoint_interval
 
-USAGE = "Give it your Trainer script and that script's other arguments."
 _OPTIMIZERS = {
     "adamw": "adamw_torch_fused",
     "adamw_unfused": "adamw_torch",
@@ -19,6 +18,7 @@ _OPTIMIZERS = {
     "lion": "lion_32bit",
     "rmsprop": "rmsprop",
 }
+_METHOD_OPTIONS = {"load-in-4bit": "qlora_4bit", "load-in-8bit": "qlora_8bit", "use-peft": "lora"}
 _RIVALS = "(no-)?(gradient-checkpointing.*|bf16|fp16|activation-checkpointing)|fsdp.*|deepspeed|parallelism-config"
 
 
@@ -36,7 +36,7 @@ def values(run: Run) -> Values:
         "activation_checkpointing_kwargs": interval
         and json.dumps({"every_n_layers": interval, "use_reentrant": False}),
         "use_cpu": "true" if on_cpu else None,
-        **_optimizer(run),
+        **_of_workload(run),
     }
 
 
@@ -45,17 +45,48 @@ def program_with_arguments(run: Run, command: Command, more: Values) -> Sequence
     return [*command.program, *arguments, FURTHER_ARGUMENTS] if command.program else [FURTHER_ARGUMENTS, *arguments]
 
 
-def _optimizer(run: Run) -> Values:
-    """Theirs stays, unless the search was told of one."""
-    return {"optim": _OPTIMIZERS[run.job.workload.optimizer]} if run.job.workload else {}
+def usage(run: Run, command: Command) -> str:
+    """With what no Trainer argument can set."""
+    lines = [] if command.program else ["Give it your Trainer script and that script's other arguments."]
+    if workload := run.job.workload:
+        loaded: str = "fp32" if workload.method == "full" and workload.master_weights else run.job.precision
+        loaded = f"{workload.method[6]} bits" if workload.is_quantised else loaded
+        adapters = f", adds LoRA of rank {workload.lora_rank}" * (workload.method != "full")
+        length = f"trains on sequences of at most {run.job.model.seq_length} tokens"
+        lines.append(f"The search assumes that your script loads the model in {loaded}{adapters} and {length}.")
+    return "\n".join(lines)
+
+
+def _of_workload(run: Run) -> Values:
+    """Theirs stay, unless the search was told of a workload."""
+    if not (workload := run.job.workload):
+        return {}
+    values: dict[str, object] = {"optim": _OPTIMIZERS[workload.optimizer], "ddp_find_unused_parameters": "false"}
+    if workload.objective in ("sft", "dpo"):
+        values["max_length"] = run.job.model.seq_length
+    if workload.objective == "grpo":
+        values |= {"num_generations": workload.num_generations, "max_completion_length": workload.max_new_tokens}
+    return values
+
+
+def _method_warnings(run: Run, theirs: dict[str, str]) -> list[str]:
+    """For the options of TRL's own scripts."""
+    workload = run.job.workload or Workload()
+    on = {name for name, value in theirs.items() if value.lower() != "false"}
+    methods = [method for option, method in _METHOD_OPTIONS.items() if option in on]
+    found = {"method": methods[0]} if methods else {}
+    return differing(theirs | found, {"method": workload.method, "lora-r": workload.lora_rank})
 
 
 def warnings(run: Run, command: Command) -> list[str]:
     theirs = option_values(command.arguments)
+    fixed = {name.replace("_", "-"): value for name, value in _of_workload(run).items() if "ddp" not in name}
     narrow = [name for name in ("bf16", "fp16") if theirs.get(name, "false").lower() != "false"]
-    return changed_job(
-        theirs | {"precision": narrow[0] if narrow else "auto"}, {"precision": run.job.precision, **_optimizer(run)}
-    ) + _batch_warnings(run, theirs)
+    return (
+        changed_job(theirs | {"precision": narrow[0] if narrow else "auto"}, {"precision": run.job.precision} | fixed)
+        + _batch_warnings(run, theirs)
+        + _method_warnings(run, theirs)
+    )
 
 
 def _batch_warnings(run: Run, theirs: dict[str, str]) -> list[str]:
@@ -82,4 +113,6 @@ def lacks(run: Run) -> str | None:
         return "cannot shard quantised weights without changes to the training script"
     if run.job.model.num_decoder_layers and 0 < layout.act_ckpt_layers < run.job.model.total_layers:
         return "recomputes all of an encoder and a decoder, or nothing"
+    if workload.objective in ("dpo", "grpo") and 0 < layout.act_ckpt_layers < run.job.model.total_layers:
+        return "recomputes every layer or none under DPO and GRPO, since TRL drops the interval"
     return lacks_axes(layout, "cp", "ep") or lacks_checkpoint_interval(layout)

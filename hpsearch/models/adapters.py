@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from hpsearch.core.job import ModelSpec
 from hpsearch.models.architecture import Layer
 from hpsearch.models.blocks import Attention, Block, Mlp
 
@@ -15,7 +16,17 @@ _ROLES = {
     "up": ("up_proj", "fc1", "c_fc", "dense_h_to_4h", "wi", "wi_1"),
     "down": ("down_proj", "fc2", "dense_4h_to_h", "wo", "c_proj"),
 }
-TARGET_NAMES = ("all-linear", *dict.fromkeys(name for names in _ROLES.values() for name in names))
+_T5_NAMES = ("q", "k", "v", "o", "wi", "wi_0", "wi_1", "wo")
+_NAMES = {  # where they are not Llama's
+    "gpt3": ("c_attn", "c_proj", "c_fc"),
+    "gpt_neox": ("query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"),
+    "opt": ("q_proj", "k_proj", "v_proj", "out_proj", "fc1", "fc2"),
+    "bert": ("query", "key", "value", "dense"),
+    "mixtral": ("q_proj", "k_proj", "v_proj", "o_proj"),
+    "t5": _T5_NAMES,
+    "mt5": _T5_NAMES,
+}
+_LLAMA_NAMES = (*_NAMES["mixtral"], "gate_proj", "up_proj", "down_proj")
 _USUAL = ("q", "v")  # PEFT's, for most families
 _ALL = ("q", "k", "v", "out", "gate", "up", "down")
 
@@ -25,6 +36,12 @@ class Projection(NamedTuple):
     role: str
     inputs: int
     outputs: int
+
+
+def target_names(model: ModelSpec) -> tuple[str, ...]:
+    """A model of no known family may use any."""
+    every = tuple(dict.fromkeys(name for names in _ROLES.values() for name in names))
+    return ("all-linear", *(every if model.inspected else _NAMES.get(model.family, _LLAMA_NAMES)))
 
 
 def adapted(layer: Layer, targets: tuple[str, ...]) -> list[Projection]:

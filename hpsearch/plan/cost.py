@@ -49,13 +49,11 @@ class CostModel:
         return max(self.contenders(layout).items(), key=lambda stage: sum(stage[1]))
 
     def fits(self, layout: Layout, limit: float) -> bool:
-        pieces, stages = self.pieces(layout), self.stages(layout).distinct
-        return all(stage_memory(self.job, self.trainer, layout, pieces, stage).total <= limit for stage in stages)
+        return all(self.stage_memory(layout, stage.number).total <= limit for stage in self.stages(layout).distinct)
 
     def contenders(self, layout: Layout) -> dict[int, Memory]:
         """The memory of each stage that can be the fullest."""
-        pieces, stages = self.pieces(layout), self.stages(layout).distinct
-        return {s.number: stage_memory(self.job, self.trainer, layout, pieces, s) for s in stages}
+        return {stage.number: self.stage_memory(layout, stage.number) for stage in self.stages(layout).distinct}
 
     def stage_memory(self, layout: Layout, stage: int) -> Memory:
         return stage_memory(self.job, self.trainer, layout, self.pieces(layout), self.stages(layout).each[stage])

@@ -9,10 +9,9 @@ from hpsearch.core.estimate import Estimate
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.request import Space
-from hpsearch.core.result import Candidate
+from hpsearch.core.result import Candidate, memory_verdict
 from hpsearch.core.trainer import Trainer
 from hpsearch.core.trial import Status
-from hpsearch.core.units import readable
 from hpsearch.plan.rules import checkpoint_refusal
 from hpsearch.plan.space import layouts
 from hpsearch.plan.tuning.cost import cost_model
@@ -60,13 +59,8 @@ class Plan:
         index = bisect_left(counts, True, 1, len(counts) - 1, key=lambda count: fits(with_checkpoints(base, count)))
         return with_checkpoints(base, counts[index])
 
-    def memory_verdict(self, peak: float, verb: str = "needs") -> tuple[Status, str]:
-        if peak > self.capacity:
-            return Status.OOM, f"{verb} {readable(peak)} of {readable(self.capacity)}"
-        if peak > self.memory_limit:
-            wanted = f"memory_headroom asks for {self.space.memory_headroom * 100:g}% free"
-            return Status.NO_HEADROOM, f"{verb} {readable(peak)} of {readable(self.capacity)}, and {wanted}"
-        return Status.OK, ""
+    def memory_verdict(self, peak: float) -> tuple[Status, str]:
+        return memory_verdict(peak, self.capacity, self.space.memory_headroom)
 
     @cached_property
     def candidates(self) -> list[Candidate]:

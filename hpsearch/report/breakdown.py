@@ -26,6 +26,10 @@ _LABELS = {
 }
 
 
+def label_of(part: str) -> str:
+    return _LABELS.get(part, part)
+
+
 def show_stages(layout: Layout, times: Sequence[Time], memories: Sequence[Memory]) -> None:
     """Of a long pipeline, it shows the ends, the fullest stage and the busiest."""
     stages = range(layout.pp)
@@ -47,6 +51,6 @@ def show_comparison(mine: Time, winner: Time) -> None:
 
 
 def _rows(fields: Sequence[str], columns: Sequence[Sequence[float]]) -> list[list[str]]:
-    parts = [(_LABELS.get(field, field), values) for field, *values in zip(fields, *columns, strict=True)]
+    parts = [(label_of(field), values) for field, *values in zip(fields, *columns, strict=True)]
     parts = [(label, values) for label, values in parts if max(values) > 1e-9]
     return [[label, *map(figure, values)] for label, values in [*parts, ("total", [sum(column) for column in columns])]]

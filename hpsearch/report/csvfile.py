@@ -1,4 +1,4 @@
-"""Writing a CSV that a spreadsheet shows as it is."""
+"""Writing a CSV that a spreadsheet shows as it is, and reading it back."""
 
 import csv
 import io
@@ -9,6 +9,11 @@ from pathlib import Path
 from hpsearch.core.files import write_atomically
 
 Row = Mapping[str, object]
+
+
+def read_rows(path: Path) -> list[dict[str, str]]:
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
 
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Row]) -> None:

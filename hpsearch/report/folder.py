@@ -28,9 +28,15 @@ class ResultsFolder:
         self.failures = root / "final_result" / f"failed_jobs_{nodes}.csv"
         self.optimal_config = root / "final_result" / f"optimal_config_{request.size_name}_{nodes}.yaml"
         self.launch = root / "final_result" / "launch"
+        self.page = root / "final_result" / "report.html"
         self._owners_file = root / ".owners.json"  # the fingerprint that wrote each output
         self._claiming = threading.Lock()
         self._earlier: Path | None = None
+
+    @property
+    def details(self) -> Path:
+        """What the page shows beyond the summary."""
+        return self.summary.with_name(f".{self.summary.stem}.json")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -1,29 +1,31 @@
-"""A line for each finished trial, under which a terminal also shows what is running."""
+"""A line for each finished trial, under which a terminal also shows what is running and how long is left."""
 
+import math
+import statistics
+import time
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Self
 
 from rich.console import Console
 from rich.status import Status as Spinner
+from rich.text import Text
 
 from hpsearch.core.layout import Layout
 from hpsearch.core.result import Result
-from hpsearch.core.trial import Order, Status, Trial
-from hpsearch.core.units import readable
-from hpsearch.report.terminal import figure
+from hpsearch.core.trial import Order, Trial
 
 News = Callable[[Trial, Result | None], str]
-
-
-def slice_name(layout: Layout) -> str:
-    return f"slice_tp{layout.tp}_mbs{layout.mbs}"
 
 
 class LiveProgress:
     def __init__(self, name: Callable[[Layout], str], news: News, on_trial: Callable[[int, Trial], None]) -> None:
         self._name, self._news, self._on_trial = name, news, on_trial
         self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-        self._spinner = Spinner("", console=self._console)
+        self._started_at: dict[Layout, float] = {}
+        self._durations: list[float] = []  # with the time in a cluster's queue
+        self._in_line = 0
+        self._spinner = Spinner(self, console=self._console)
 
     def __enter__(self) -> Self:
         self._spinner.start()
@@ -32,26 +34,31 @@ class LiveProgress:
     def __exit__(self, *exception: object) -> None:
         self._spinner.stop()
 
-    def started(self, orders: list[Order]) -> None:
-        self._spinner.update(self._name(orders[0].layout) + (f" and {len(orders) - 1} more" if orders[1:] else ""))
+    def __rich__(self) -> Text:
+        """The spinner asks for this several times a second, from its own thread."""
+        if not (running := self._started_at):
+            return Text()
+        layout, start = next(iter(running.items()))
+        elapsed = time.monotonic() - start
+        text = self._name(layout) + f" and {len(running) - 1} more" * (len(running) > 1) + f": {_clock(elapsed)}"
+        if not self._durations:
+            return Text(text)
+        usual = statistics.median(self._durations)
+        text += f" of about {_clock(usual)}"
+        left = max(usual - elapsed, 0) + usual * math.ceil(self._in_line / len(running))
+        return Text(text + f"; {self._in_line} in line, {_clock(left)} left" * bool(self._in_line))
+
+    def started(self, orders: list[Order], in_line: int) -> None:
+        self._started_at = {order.layout: self._started_at.get(order.layout, time.monotonic()) for order in orders}
+        self._in_line = in_line
 
     def finished(self, number: int, trial: Trial, results: Sequence[Result]) -> None:
+        self._durations.append(time.monotonic() - self._started_at.get(trial.layout, time.monotonic()))
+        self._started_at = {layout: start for layout, start in self._started_at.items() if layout != trial.layout}
         self._on_trial(number, trial)
         result = next((result for result in results if result.layout == trial.layout), None)
-        self._console.print(f"{number:>4}  {self._name(trial.layout):<38}  {self._news(trial, result)}")
+        self._console.print(f"{number:>4}  {self._name(trial.layout):<34}  {self._news(trial, result)}")
 
 
-def training_news(trial: Trial, result: Result | None) -> str:
-    outcome = trial.outcome
-    if outcome.pieces:
-        return f"{figure(outcome.pieces.layer * 1000)} ms a layer"
-    if outcome.status is Status.PRUNED:
-        return f"{figure(outcome.step_time or 0)} s a step, pruned"
-    verdict = result if result and outcome.status is Status.OK else outcome
-    if result is None or verdict.status is not Status.OK:
-        return f"{verdict.status}: {verdict.message[:200]}"
-    if outcome.step_time is None:
-        return f"fits, {readable(result.peak_bytes or 0)}"
-    how = ", extrapolated" if outcome.extrapolated else f", run {result.runs}" if result.runs > 1 else ""
-    memory = f", {readable(result.peak_bytes)}" if result.peak_bytes else ""
-    return f"{figure(outcome.step_time)} s a step{memory}{how}"
+def _clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds))).removeprefix("0:")

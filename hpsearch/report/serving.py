@@ -55,14 +55,21 @@ def write_candidates(path: Path, candidates: Sequence[Candidate]) -> None:
 
 
 def show_request(request: ServingRequest) -> None:
+    heading, *lines = job_lines(request)
+    say(f"\n{heading}", "bold")
+    for line in (*lines, *request.notes):
+        say(line)
+
+
+def job_lines(request: ServingRequest) -> list[str]:
     job, generation = request.job, request.generation
-    say(f"\nInference: {job.model.family}/{request.size_name} on at most {job.hardware}", "bold")
     way = "greedily" if generation.is_greedy else "by sampling"
     way = f"with {generation.beam_width} beams" if generation.beam_width > 1 else way
     limit = f"A batch may take {request.max_latency * 1000:g} ms" if request.max_latency else "No max_latency_ms is set"
-    say(f"{generation.input_len} tokens in and {generation.output_len} out, {way}, in {job.precision}. {limit}.")
-    for note in request.notes:
-        say(note)
+    return [
+        f"Inference: {job.model.family}/{request.size_name} on at most {job.hardware}",
+        f"{generation.input_len} tokens in and {generation.output_len} out, {way}, in {job.precision}. {limit}.",
+    ]
 
 
 def news(trial: Trial, result: Result | None) -> str:

@@ -1,42 +1,26 @@
-"""What a search prints."""
+"""Printing sentences, tables and numbers."""
 
-import shlex
+import re
+import textwrap
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from hpsearch.core.layout import Layout
-from hpsearch.core.request import Request
-from hpsearch.core.result import Ranking
-from hpsearch.core.timing import spread
-from hpsearch.core.trial import Source
-from hpsearch.core.units import GIB, counted
-from hpsearch.core.workload import OFFLOAD_ALL
-from hpsearch.models import architecture_of
-from hpsearch.report.metrics import throughput
-
-LAYOUT_HEADERS = ("TP", "PP", "DP", "VP", "CP", "EP", "MBS", "Ckpt", "ZeRO", "Offload", "Chunk")
-_WHEN_IDLE = {
-    "VP": "1",
-    "CP": "1",
-    "EP": "1",
-    "Offload": "0",
-    "Chunk": "0",
-}  # room is short, so these are then left out
-_WHAT_RUNS = {
-    Source.MEASURED: "Each trial runs its layout on every rank.",
-    Source.PROFILED: "One rank's share of a few layers is timed; communication and memory are predicted.",
-    Source.TRACED: "Memory is observed on fake tensors, and time is only predicted.",
-    Source.PREDICTED: "Nothing is run.",
-}
+# Room is short, so a column that holds only this is left out.
+_WHEN_IDLE = {"VP": "1", "CP": "1", "EP": "1", "Offload": "0", "Chunk": "0"}
 
 
 def say(text: str = "", style: str | None = None) -> None:
     """Users' text stays text: nothing in it is read as markup, and no path is broken across lines."""
-    Console(markup=False, highlight=False, emoji=False, soft_wrap=True).print(text, style=style)
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    if console.is_terminal and not re.search(r"hpsearch \S+=", text):  # a command must stay whole, to be copied
+        wrap = partial(textwrap.fill, width=console.width, break_long_words=False, break_on_hyphens=False)
+        text = "\n".join(line if line.startswith(" ") else wrap(line) for line in text.split("\n"))
+    console.print(text, style=style)
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int = 0) -> None:
@@ -52,129 +36,12 @@ def show_table(headers: Sequence[str], rows: Iterable[Sequence[str]], left: int 
     Console(markup=False, highlight=False).print(table)
 
 
-def layout_cells(layout: Layout) -> list[str]:
-    knobs = (
-        layout.tp,
-        layout.pp,
-        layout.dp,
-        layout.vp,
-        layout.cp,
-        layout.ep,
-        layout.mbs,
-        layout.act_ckpt_layers,
-        layout.zero_stage,
-        layout.offload,
-        layout.rollout_chunk,
-    )
-    return [str(knob) for knob in knobs]
-
-
-def figure(value: float) -> str:
-    """Three or four digits, and never an exponent."""
-    return f"{value:z,.{sum(abs(value) < limit for limit in (10, 100, 1000))}f}"
-
-
-def describe_layout(layout: Layout) -> str:
-    knobs = [f"TP {layout.tp}", f"PP {layout.pp}", f"DP {layout.dp}"]
-    knobs += [f"{name} {size}" for name, size in (("VP", layout.vp), ("CP", layout.cp), ("EP", layout.ep)) if size > 1]
-    recomputed = (
-        f"{counted(layout.act_ckpt_layers, 'checkpointed layer')}" if layout.act_ckpt_layers else "no checkpointing"
-    )
-    knobs += [f"rollout chunk {layout.rollout_chunk}"] * bool(layout.rollout_chunk)
-    knobs += [f"{'everything' if layout.offload == OFFLOAD_ALL else 'the optimizer'} offloaded"] * bool(layout.offload)
-    return f"{', '.join(knobs)}, micro-batch {layout.mbs}, ZeRO {layout.zero_stage} and {recomputed}"
-
-
-def show_job(request: Request, node_counts: Sequence[int] = ()) -> None:
-    job, model = request.job, request.job.model
-    parameters = architecture_of(model).num_parameters
-    size = f"{parameters / 1e9:.3g}B" if parameters >= 1e9 else f"{parameters / 1e6:.3g}M"
-    nodes = f"nodes of {job.hardware.gpus_per_node} x {job.hardware.device.name}"
-    say(f"{model.family}/{request.size_name} on {nodes if node_counts else job.hardware}", "bold")
-    say(f"{size} parameters in {model.total_layers} layers of width {model.hidden_size}, in {job.precision}.")
-    say(f"A step is {job.global_batch_size} sequences of {model.seq_length} tokens.")
-    if (workload := job.workload) and not workload.is_pretraining:
-        say(f"The workload is {workload.objective}, {workload.method}, with {workload.optimizer}.")
-    if max(job.hardware.num_nodes, *node_counts, 1) > 1:
-        network = job.hardware.device.network_gbps_per_node
-        say(f"The network is taken to be {network:g} Gb/s a node (hardware.network_gbps_per_node).")
-    for note in request.notes:
-        say(note)
-
-
-def show_evidence(request: Request, source: Source, why: str, stored: int) -> None:
-    say(f"Evidence: {source}, since {why}. {_WHAT_RUNS[source]}")
-    if source is not Source.MEASURED and request.cluster.type == "local":
-        again = shlex.join(["hpsearch", *request.arguments])
-        if request.machine.has_slurm:
-            say(f"To measure it on Slurm: {again} cluster=slurm")
-        else:
-            say("To measure it, add cluster=slurm on a login node, or hardware=local on the machine that will train.")
-    if stored:
-        say(f"Resuming after {counted(stored, 'stored trial')}.")
-
-
-def show_ranking(request: Request, ranking: Ranking) -> None:
-    measured, rows = ranking.source is Source.MEASURED, []
-    for rank, result in enumerate(ranking.ranked[: request.search_limits.top_n], 1):
-        assert result.step_time is not None
-        speed = throughput(request.job, result.step_time, request.training_tokens)
-        noise = f" ±{spread(result.outcome.step_times) / result.step_time:.0%}" if measured else ""
-        memory = figure(result.peak_bytes / GIB) if result.peak_bytes else "?"
-        numbers = (figure(result.step_time) + noise, figure(speed.tokens_per_second), memory)
-        mark = "=" if measured and rank > 1 and result.ties_with(ranking.ranked[0]) else ""
-        rows.append([mark + str(rank), *layout_cells(result.layout), *numbers])
-    show_table(["Rank", *LAYOUT_HEADERS, "s/step" if measured else "Est. s/step", "Tokens/s", "GiB"], rows)
-
-    winner = ranking.ranked[0]
-    assert winner.step_time is not None
-    days = throughput(request.job, winner.step_time, request.training_tokens).days
-    verb = "takes" if measured else "is predicted to take"
-    say(
-        f"The fastest layout has {describe_layout(winner.layout)}. It {verb} {figure(winner.step_time)} s a step, "
-        f"so {figure(days)} days for {request.training_tokens / 1e9:g}B tokens.",
-        "bold",
-    )
-    if measured and (ties := sum(result.ties_with(winner) for result in ranking.ranked[1:])):
-        say(f"It is tied with {counted(ties, 'other layout')}, marked =: the timings cannot tell them apart.")
-    broken = [result for result in ranking.failed if result.status.may_be_a_mishap]
-    if rivals := [result for result in broken if result.estimate.step_time < winner.estimate.step_time]:
-        say(
-            f"{rivals[0].layout.name} was predicted to be faster, but ended in {rivals[0].status}. "
-            "To run it again, add trials.retry_failed=true.",
-            "bold",
-        )
-    if winner.outcome.extrapolated:
-        say("Its time is extrapolated from shortened steps: raise the search's limit to measure whole ones.")
-    say(_what_was_observed(request, ranking))
-
-
 def show_files(paths: Iterable[Path]) -> None:
     say("\nFiles:")
     for path in paths:
         say(f"  {path}")
 
 
-def _what_was_observed(request: Request, ranking: Ranking) -> str:
-    if ranking.source is Source.TRACED:
-        return (
-            "No time was measured: step times, and so the order, come from the cost model.\n"
-            "Tensor memory was observed, by running each layout's fullest stage on fake tensors. "
-            "The allocator's slack and the CUDA context are modelled."
-        )
-    if ranking.source is Source.PROFILED:
-        return (
-            f"No layout was run whole. Computation was timed on one {request.job.hardware.device.name}; "
-            "communication, the pipeline and memory are modelled."
-        )
-    if ranking.source is Source.PREDICTED:
-        return f"Nothing was run: every figure is predicted, for {request.trainer.name}."
-    device, winner = request.job.hardware.device, ranking.ranked[0]
-    engine = "the built-in engine" if request.engine == "torch" else f"engine={request.engine}"
-    where = "CPUs, which say nothing about a GPU" if device.kind == "cpu" else "GPUs"
-    lines = [f"{'Times and memory' if winner.peak_bytes else 'Times'} were measured with {engine}, on {where}."]
-    if not winner.peak_bytes:
-        lines.append("It printed no peak memory, so memory_headroom is not checked: leave room to save and evaluate.")
-    if (gpu := winner.outcome.gpu) and not device.is_called(gpu.name):
-        lines.append(f"The trials ran on {gpu.name}, not {device.name}. Set hardware, or MFU and headroom are wrong.")
-    return "\n".join(lines)
+def figure(value: float) -> str:
+    """Three or four digits, and never an exponent."""
+    return f"{value:z,.{sum(abs(value) < limit for limit in (10, 100, 1000))}f}"

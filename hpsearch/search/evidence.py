@@ -1,6 +1,7 @@
 """The strongest evidence that the machine at hand can give about the target hardware."""
 
 import shutil
+from dataclasses import replace
 from itertools import takewhile
 
 from hpsearch.core.errors import InputError
@@ -9,6 +10,7 @@ from hpsearch.core.request import Mode, Request
 from hpsearch.core.trial import Source
 from hpsearch.core.units import counted, readable
 
+_LONG_SEQUENCE = 2**15
 _SAME_MEMORY = 1.03  # cards of one kind differ a little, with the driver and ECC
 
 
@@ -17,13 +19,32 @@ def choose_evidence(request: Request) -> tuple[Source, str]:
     mode, can_trace = request.mode, request.engine == "torch"
     if not can_trace and mode in ("slice", "trace"):
         raise InputError(f"trials.mode={mode} is allowed only with engine=torch. Use trials.mode=auto.")
+    if request.job.model.inspected and mode == "slice":
+        raise InputError(f"trials.mode=slice is not allowed: {request.job.model.family} cannot be cut into slices.")
     source, why = _within_reach(request, request.job.hardware)
+    if can_trace and request.trainer.context_parallel:
+        return Source.PREDICTED, "the built-in engine can neither run nor trace context parallelism"
+    if request.job.model.inspected and source is Source.PROFILED:
+        source = Source.TRACED
     lack = _why_no_trainer(request) if source is Source.MEASURED else why
     if can_trace or not lack:
         return source, why
     if mode == "full":
         raise InputError(f"trials.mode=full cannot run engine={request.engine}: {lack}.")
     return Source.PREDICTED, lack
+
+
+def with_context_parallelism(request: Request, *, runs_trials: bool) -> Request:
+    """The built-in engine has none. Where it matters, a prediction with it beats a trace or a slice without."""
+    listed = request.space.cp
+    matters = max(listed) > 1 if listed else request.job.model.seq_length >= _LONG_SEQUENCE
+    if request.engine != "torch" or request.trainer.context_parallel or request.job.model.inspected or not matters:
+        return request
+    if runs_trials and (request.mode != "auto" or choose_evidence(request)[0] is Source.MEASURED):
+        note = "The built-in engine has no context parallelism. To time that too, use engine=megatron or torchtitan."
+        return replace(request, notes=(*request.notes, note))
+    name = f"{request.trainer.name} with context parallelism added"
+    return replace(request, trainer=replace(request.trainer, name=name, context_parallel=True))
 
 
 def choose_serving_evidence(request: Request, largest: Hardware) -> tuple[Source, str]:

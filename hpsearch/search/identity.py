@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -40,6 +41,17 @@ def trial_identity(search: dict[str, Any]) -> dict[str, Any]:
     return {
         key: value for key, value in search.items() if key not in ("num_nodes", "gpus_per_node", "global_batch_size")
     }
+
+
+def as_stored(identity: dict[str, Any], stored: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """This identity if it is stored, or else the latest that differs only in its libraries' versions."""
+
+    def but_for_versions(one: dict[str, Any]) -> str:
+        return fingerprint(one | {"engine": one["engine"] | {"versions": None}})
+
+    alike = [one for one in stored if but_for_versions(one) == but_for_versions(identity)]
+    is_current = not alike or fingerprint(identity) in map(fingerprint, alike)
+    return identity if is_current else identity | {"engine": alike[-1]["engine"]}
 
 
 def fingerprint(identity: dict[str, Any]) -> str:

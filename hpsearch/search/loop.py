@@ -15,7 +15,8 @@ from hpsearch.search.store import Store
 
 
 class Progress(Protocol):
-    def started(self, orders: list[Order]) -> None: ...
+    def started(self, orders: list[Order], in_line: int) -> None:
+        """`in_line` is how many more are wanted as things stand."""
 
     def finished(self, number: int, trial: Trial, results: Sequence[Result]) -> None: ...
 
@@ -51,15 +52,17 @@ class Search:
         running: dict[Future[Outcome], Order] = {pool.submit(self.run_trial, order): order for order in under_way}
         try:
             while True:
-                while len(running) < self.at_once and (order := self._next(trials, list(running.values()))):
+                wanted: list[Order] = []
+                while len(running) < self.at_once and (wanted := self._wanted(trials, list(running.values()))):
                     if limit := self._limit_reached(trials, len(running)):
                         if not running:
                             return limit
                         break
-                    running[pool.submit(self.run_trial, order)] = order
+                    running[pool.submit(self.run_trial, wanted[0])] = wanted[0]
                 if not running:
                     return self.method.when_done
-                self.progress.started(list(running.values()))
+                in_line = min(len(wanted) - 1, self.limits.max_trials - len(trials) - len(running))
+                self.progress.started(list(running.values()), max(in_line, 0))
                 done, _ = wait(running, return_when=FIRST_COMPLETED)
                 for future in sorted(done, key=lambda future: future.exception() is not None):
                     trials.append(Trial(running.pop(future).layout, future.result()))
@@ -68,15 +71,15 @@ class Search:
         finally:
             pool.shutdown(wait=False)  # on Ctrl-C, closing the launcher is what ends a running trial
 
-    def _next(self, trials: Sequence[Trial], running: Sequence[Order]) -> Order | None:
+    def _wanted(self, trials: Sequence[Trial], running: Sequence[Order]) -> list[Order]:
         left = self.limits.max_trials - len(trials) - len(running)
         if not running:
-            return next(iter(self.method.orders(trials, left)), None)
+            return self.method.orders(trials, left)
         # Only a new layout is worth starting before the others are in, and nothing is pruned against a guess.
         taken = {trial.layout for trial in trials} | {order.layout for order in running}
         imagined = [self.imagine(order, trials) for order in running] if self.imagine else []
         wanted = (order for order in self.method.orders([*trials, *imagined], left) if order.layout not in taken)
-        return next((replace(order, prune_above=None) for order in wanted), None)
+        return [replace(order, prune_above=None) for order in wanted]
 
     def _limit_reached(self, trials: Sequence[Trial], running: int) -> str | None:
         limits = self.limits

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from hpsearch.core.estimate import Estimate
 from hpsearch.core.layout import Layout
-from hpsearch.core.result import Ranking, Result
+from hpsearch.core.result import Candidate, Ranking, Result
 from hpsearch.core.timing import standard_error
 from hpsearch.core.trial import Outcome, Source, Status, Trial
 from hpsearch.plan.planner import Plan, base_of
@@ -19,7 +19,10 @@ _TIMED = (Status.OK, Status.PRUNED)
 
 
 class Expectations(Protocol):
-    """What judging needs of a plan, for training or for inference."""
+    """What trials need of a plan, for training or for inference."""
+
+    @property
+    def candidates(self) -> Sequence[Candidate]: ...
 
     def estimate(self, layout: Layout) -> Estimate: ...
 

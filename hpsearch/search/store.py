@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from hpsearch.core.errors import InputError
 from hpsearch.core.trial import Status, Trial
-from hpsearch.search.identity import fingerprint
+from hpsearch.search.identity import as_stored, fingerprint
 
 FORMAT_VERSION = 1
 STORE_FILE = "trials.journal"
@@ -24,11 +24,12 @@ _TRIAL = TypeAdapter(Trial)
 class Store:
     """Whoever opens it must hold the lock of its folder."""
 
-    def __init__(self, folder: Path, identity: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, identity: dict[str, Any], *, any_versions: bool = False) -> None:
+        """With `any_versions`, trials from before an upgrade of the libraries will do, if there are none since."""
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._path = folder / STORE_FILE
         try:
-            _drop_torn_record(self._path)
+            self.was_torn = _set_aside_torn_record(self._path)
             storage = JournalStorage(JournalFileBackend(str(self._path), lock_obj=_FolderIsLocked()))
         except (ValueError, KeyError, TypeError, AssertionError) as error:
             raise InputError(f"{self._path} is damaged ({error}). Move it away to search afresh.") from None
@@ -36,7 +37,10 @@ class Store:
         for study in studies.values():
             if (version := study.user_attrs.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
                 raise InputError(f"{self._path} has format {version}, which needs a newer hpsearch than this one.")
-        name = fingerprint(identity)
+        if any_versions:
+            names = (name for name in studies if optuna.load_study(storage=storage, study_name=name).trials)
+            identity = as_stored(identity, [studies[name].user_attrs["identity"] for name in names])
+        self.identity, name = identity, fingerprint(identity)
         self._study = (optuna.load_study if name in studies else optuna.create_study)(storage=storage, study_name=name)
         for key, value in {"format_version": FORMAT_VERSION, "identity": identity}.items():
             if key not in self._study.user_attrs:
@@ -69,8 +73,12 @@ class _FolderIsLocked(optuna.storages.journal._file.BaseJournalFileLock):
         pass
 
 
-def _drop_torn_record(path: Path) -> None:
-    """A kill can leave half a line at the end, and the next record would be glued to it."""
+def _set_aside_torn_record(path: Path) -> bool:
+    """A kill or a full disk can leave half a line at the end, and the next record would be glued to it."""
     content = path.read_bytes() if path.exists() else b""
-    if content and not content.endswith(b"\n"):
-        os.truncate(path, content.rfind(b"\n") + 1)
+    whole = content.rfind(b"\n") + 1
+    if torn := content[whole:]:
+        with path.with_suffix(".torn").open("ab") as scraps:
+            scraps.write(torn + b"\n")
+        os.truncate(path, whole)
+    return bool(torn)

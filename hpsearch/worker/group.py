@@ -15,10 +15,10 @@ from hpsearch.worker.devices import Cpu, Cuda, open_device
 _NEVER = timedelta(days=1)  # the launcher's watchdog, not the back end, decides that a trial hangs
 
 
-def join_group(kind: DeviceKind) -> Cpu | Cuda:
+def join_group(kind: DeviceKind, host_tensors_too: bool = False) -> Cpu | Cuda:
     host = open_device(kind)
     dist.init_process_group(
-        host.backend,
+        f"cuda:{host.backend},cpu:gloo" if host_tensors_too and kind == "cuda" else host.backend,
         init_method=os.environ.get(RENDEZVOUS_VARIABLE, "env://"),
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),

@@ -162,6 +162,22 @@ def test_a_changed_script_reuses_nothing_and_deletes_nothing():
     assert ranked()[0]["Runs"] == "1"
 
 
+def test_a_script_without_a_suffix_is_recognised_inside_a_shells_text():
+    Path("train").write_text(f"#!/bin/bash\n{STEADY}")
+    arguments = on_script("", "engine.command=bash -c 'true; bash train'", mbs=[1])
+    assert main(arguments) == 0
+    Path("train").write_text(f"#!/bin/bash\n{STEADY.replace('0.0', '0.')}")
+    assert main(arguments) == 0 and ranked()[0]["Time per Step"] == "0.1"
+
+
+def test_a_program_that_is_not_found_ends_the_search_and_blames_no_layout(capsys):
+    assert main(arguments := on_script("echo >>runs; ./trainer")) == 1
+    assert "./trainer: No such file" in capsys.readouterr().err and Path("runs").read_text() == "\n"
+    Path("trainer").write_text(STEADY)
+    Path("trainer").chmod(0o755)
+    assert main(arguments) == 0 and len(ranked()) == 2
+
+
 def test_no_secret_lands_in_a_script_a_log_or_a_result(monkeypatch, capsys):
     monkeypatch.setenv("HF_TOKEN", "inherited-secret")
     body = f"""

@@ -16,7 +16,9 @@ from hpsearch.actions.engines import engine_for
 from hpsearch.actions.explain import named_layout
 from hpsearch.cli import main
 from hpsearch.core.trial import Order, Source, Status
+from hpsearch.plan.planner import Plan
 from hpsearch.plan.tuning.parameters import count_parameters
+from hpsearch.search.guide.options import options_of
 from hpsearch.worker.families import family_of, transformers_config
 from tests.builders import read_rows, request, train
 
@@ -65,7 +67,7 @@ def test_each_workload_is_timed_on_two_ranks_near_its_predicted_memory(launcher,
 
 def test_accelerates_silent_fallback_from_fsdp_is_never_ranked(launcher):
     outcome, _ = trial(launcher, ["search_config=llama/tiny", "engine=accelerate"], {"mbs": 4}, zero_stage=3)
-    assert outcome.status is Status.ERROR and outcome.step_time is None
+    assert outcome.status is Status.ERROR and "but it ran tp1_pp1_dp2_vp1_mbs4_ckpt0_zero0" in outcome.message
 
 
 def test_a_killed_builds_lock_is_cleared_before_a_trial(launcher):
@@ -122,6 +124,22 @@ def test_each_real_job_is_ranked_for_its_own_hardware_anywhere(preset, device, e
         assert (keys["train"]["minibatch_size"], keys["method"]["chunk_size"]) == (best.mbs, best.rollout_chunk)
 
 
+def test_qlora_is_fitted_and_searched_by_its_own_memory_and_not_that_of_full_training():
+    asked = request("search_config=gpt_neox/7b_qlora")
+    plan = Plan(asked.job, asked.trainer, asked.space)
+    assert plan.fitting[0].layout.act_ckpt_layers == 0
+    assert {row.layout for row in plan.fitting} <= {option.layout for option in options_of(plan)}
+
+
+def test_the_launch_file_trains_what_was_searched_and_says_where_theirs_differs(capsys):
+    command = "production.command=python sft.py --max_length 128 --use_peft --lora_r 64"
+    assert main(["search_config=opt/350m_sft", command, *train(zero_stages=3)]) == 0
+    said, launch = capsys.readouterr().out, Path("results/opt/350m_sft/final_result/launch")
+    assert all(words in said for words in ("max-length of 128", "method is lora", "lora-r is 64"))
+    assert "--max_length 512" in (launch / "accelerate.sh").read_text()
+    assert "FULL_STATE_DICT" in (launch / "accelerate.yaml").read_text()  # or save_model() writes nothing
+
+
 def test_offload_is_offered_where_nothing_else_fits_one_gpu():
     layouts = api.plan(
         "llama/8b",
@@ -140,7 +158,7 @@ def test_offload_is_offered_where_nothing_else_fits_one_gpu():
         (["search_config=gpt_neox/tiny_ppo", "engine=deepspeed"], ["PPO"]),
         (["search_config=t5/tiny", *workload(objective="dpo")], ["decoder-only"]),
         (["search_config=t5/base_adafactor", "engine=accelerate"], ["TPU"]),
-        (workload(method="lora", lora_targets="[q_prj]"), ["q_prj", "q_proj"]),
+        (workload(method="lora", lora_targets="[q_proj]"), ["q_proj", "c_attn"]),
         (workload(objective="ppo", num_rollouts=13), ["num_rollouts=13"]),
         (workload(objective="grpo", max_new_tokens=128), ["no prompt"]),
         (workload(data_file="nowhere.txt"), ["nowhere.txt"]),

@@ -80,6 +80,14 @@ def test_the_built_in_engine_searches_tp_and_pp_across_both_nodes():
     assert [line.split()[1] for line in ours if "_tp2_" in line] == ["n[1-2]"] * 2
 
 
+@pytest.mark.parametrize(("cap", "most"), [("null", "20.00"), (3, "5.000")])
+def test_the_most_that_it_can_cost_is_said_before_any_job(capsys, cap, most):
+    limits = {"limit_search_runs": 10, "max_minutes_per_run": 30, "max_gpu_hours": cap}
+    assert main([*on_script(STEADY, nodes=2, ranks=2, mbs=[1], **limits), *SLURM]) == 0
+    before_jobs = capsys.readouterr().out.partition("0.010 s a step")[0]
+    assert f"At most {most} GPU-hours, retries aside: 10 trials, each on 4 GPUs for up to 30 minutes" in before_jobs
+
+
 def test_the_example_is_searched_and_its_winner_trains_from_the_sbatch_file_unedited():
     command = f"engine.command={{python}} {ROOT / 'examples/train.py'} --mbs {{mbs}}"
     assert main([*on_script("", command, nodes=2, mbs=[6]), *SLURM, *TOY]) == 0

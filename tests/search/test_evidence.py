@@ -3,9 +3,10 @@ from dataclasses import replace
 import pytest
 
 from hpsearch.core.errors import InputError
+from hpsearch.core.job import Inspected
 from hpsearch.core.trial import Source
 from hpsearch.core.units import GIB
-from hpsearch.search.evidence import choose_source
+from hpsearch.search.evidence import choose_evidence, choose_source, with_context_parallelism
 from tests.builders import LAPTOP, request, train
 
 BOX = replace(LAPTOP, gpu_names=("NVIDIA A100-SXM4-80GB",) * 8, gpu_memory_bytes=80 * GIB)
@@ -41,3 +42,30 @@ def test_only_the_target_itself_is_measured(arguments, machine, source, why):
 def test_a_cpu_never_stands_in_for_a_gpu(mode):
     with pytest.raises(InputError, match="has no GPU"):
         choose_source(mode, request(*ONE_NODE).job.hardware, LAPTOP)
+
+
+@pytest.mark.parametrize(
+    ("settings", "machine", "source", "has_cp"),
+    [
+        ({}, LAPTOP, Source.TRACED, False),
+        ({"seq_length": 2**15}, LAPTOP, Source.PREDICTED, True),
+        ({"context_parallel_sizes": [1, 2]}, LAPTOP, Source.PREDICTED, True),
+        ({"seq_length": 2**15, "context_parallel_sizes": 1}, LAPTOP, Source.TRACED, False),
+        ({"seq_length": 2**15}, BOX, Source.MEASURED, False),
+    ],
+)
+def test_context_parallelism_is_predicted_unless_the_job_can_be_measured(settings, machine, source, has_cp):
+    asked = with_context_parallelism(request(*ONE_NODE, *train(**settings), machine=machine), runs_trials=True)
+    assert (choose_evidence(asked)[0], asked.trainer.context_parallel) == (source, has_cp)
+    assert any("no context parallelism" in note for note in asked.notes) == (source is Source.MEASURED)
+
+
+def test_a_model_of_no_known_family_is_traced_and_never_sliced():
+    asked = request("search_config=gpt3/7b", machine=BOX)
+    inspected = Inspected(
+        config="{}", code_from=None, parameters=9, layer_parameters=8, idle_parameters=0, flash_attention=True
+    )
+    asked = replace(asked, job=replace(asked.job, model=replace(asked.job.model, inspected=inspected)))
+    assert choose_evidence(asked)[0] is Source.TRACED
+    with pytest.raises(InputError, match="cannot be cut into slices"):
+        choose_evidence(replace(asked, mode="slice"))

@@ -7,7 +7,6 @@ from unittest.mock import patch
 
 import torch
 
-from hpsearch.core.generation import GENERATION_FILE, Generation
 from hpsearch.core.protocol import SPEC_FILE, TrialSpec, read_message
 from hpsearch.worker.generation.choosing import Chooser
 from hpsearch.worker.generation.replica import replica_for
@@ -17,11 +16,9 @@ from hpsearch.worker.group import join_group, slowest
 def main(arguments):
     host = join_group("cpu")
     for folder in sorted(Path(arguments[0]).glob("[0-9]*")):
-        spec, generation = (
-            read_message(folder / SPEC_FILE, TrialSpec),
-            read_message(folder / GENERATION_FILE, Generation),
-        )
-        print(spec, generation, flush=True)
+        spec = read_message(folder / SPEC_FILE, TrialSpec)
+        print(spec, flush=True)
+        generation = spec.generation
         replica = replica_for(spec, generation, host.device)
         replica.materialize()
         pieces = {}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hpsearch.config.serving import load_server
-from hpsearch.core.generation import GENERATION_FILE, Generation
+from hpsearch.core.generation import Generation
 from hpsearch.core.job import Inspected
 from hpsearch.core.layout import Layout
 from hpsearch.core.protocol import SPEC_FILE, write_message
@@ -63,8 +63,7 @@ def records(launcher, tmp_path_factory):
         root = tmp_path_factory.mktemp("generation")
         folders = {name: root / str(at) for at, name in enumerate(CASES) if CASES[name][1].layout.world_size == size}
         for name, folder in folders.items():
-            write_message(folder / SPEC_FILE, CASES[name][1])
-            write_message(folder / GENERATION_FILE, CASES[name][2])
+            write_message(folder / SPEC_FILE, replace(CASES[name][1], generation=CASES[name][2]))
         ranks = _run(launcher, "tests.worker.generation_probe", CASES[name][1], root)
         found |= {name: [torch.load(at / f"probe{rank}.pt") for rank in ranks] for name, at in folders.items()}
     return found

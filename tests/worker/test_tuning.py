@@ -51,13 +51,18 @@ def alone(spec):
         {"dp": 2, "zero_stage": 3, "offload": 2, "act_ckpt_layers": 2},
         {"tp": 2, "sequence_parallel": False},
         {"pp": 2, "act_ckpt_layers": 1},
+        {"pp": 2, "zero_stage": 1},
+        {"dp": 2, "zero_stage": 2, "library": "accelerate"},
+        {"dp": 2, "zero_stage": 3, "act_ckpt_layers": 1, "library": "accelerate"},
     ],
     ids=str,
 )
-def test_deepspeed_has_a_single_processs_losses(launcher, tmp_path, knobs):
-    model = replace(MODEL, tied_embeddings="pp" in knobs)
+def test_deepspeed_and_fsdp_have_a_single_processs_losses(launcher, tmp_path, knobs):
+    library = (knobs := dict(knobs)).pop("library", "deepspeed")
+    # Without ZeRO, DeepSpeed's fp32 clipping counts a table that two stages share twice.
+    model = replace(MODEL, tied_embeddings=knobs.keys() >= {"pp", "zero_stage"})
     tuned = replace(job(model, gpus=2, batch=BATCH, card="cpu", precision="fp32"), workload=Workload())
-    engine = TuningEngine(tuned, Recipe(trainer="deepspeed"), TrialSettings(), None, tmp_path)
+    engine = TuningEngine(tuned, Recipe(trainer=library), TrialSettings(), None, tmp_path)
     spec, files = engine.spec_of(Order(layout(2, mbs=2, **knobs)), None, tmp_path)
     write_message(tmp_path / SPEC_FILE, spec)
     for name, text in files.items():

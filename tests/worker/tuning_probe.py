@@ -1,4 +1,4 @@
-"""A rank that trains known weights under DeepSpeed for a few steps, and writes down its losses."""
+"""A rank that trains known weights under DeepSpeed or FSDP for a few steps, and writes down its losses."""
 
 import json
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 
 import deepspeed
 import torch
+from accelerate.state import AcceleratorState, DistributedType, PartialState
 
 from hpsearch.core.protocol import SPEC_FILE, read_message
 from hpsearch.core.tuning_spec import TuningSpec
@@ -30,10 +31,25 @@ def set_known_weights(model):
             )
 
 
+def let_fsdp_run_on_cpus():
+    """Accelerate would fall back to DDP, although FSDP2 works over gloo."""
+    usual = AcceleratorState.__init__
+
+    def insisting(state, *arguments, fsdp_plugin=None, **options):
+        usual(state, *arguments, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None:
+            state.distributed_type = PartialState._shared_state["distributed_type"] = DistributedType.FSDP
+            state.fsdp_plugin = fsdp_plugin
+            fsdp_plugin.set_mixed_precision("fp32")
+
+    AcceleratorState.__init__ = insisting
+
+
 def main(arguments):
     folder = Path(arguments[0])
     spec = read_message(folder / SPEC_FILE, TuningSpec)
     host = join(spec)
+    let_fsdp_run_on_cpus()
     if spec.trial.layout.pp > 1:
         pipeline.LEARNING_RATE, stages = LEARNING_RATE, pipeline.build_pipeline(spec, host.device)
         set_known_weights(next(module for module in stages.modules() if isinstance(module, pipeline.Stage)).chunk)

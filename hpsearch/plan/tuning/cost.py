@@ -32,9 +32,6 @@ class TuningCost(CostModel):
     def stage_time(self, layout: Layout, stage: int) -> Time:
         return super().stage_time(layout, stage) if layout.pp > 1 else self.step_time(layout)
 
-    def contenders(self, layout: Layout) -> dict[int, Memory]:
-        return super().contenders(layout) if layout.pp > 1 else {0: self.stage_memory(layout, 0)}
-
     def stage_memory(self, layout: Layout, stage: int) -> Memory:
         if layout.pp > 1:
             return super().stage_memory(layout, stage)

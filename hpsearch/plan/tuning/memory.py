@@ -39,7 +39,9 @@ class TuningMemory:
         self.element = element = ELEMENT_BYTES[job.precision]
         self.sequences = layout.mbs * workload.sequences_per_sample
         # DeepSpeed trains a narrow model, and has the master weights in its optimizer. The others cast as they go.
-        is_wide = (workload.master_weights or workload.method != "full") and not trainer.optimizer_holds_master_weights
+        is_wide = layout.zero_stage > 0 and trainer.widens_sharded_weights
+        is_wide |= workload.master_weights or workload.method != "full"
+        is_wide &= not trainer.optimizer_holds_master_weights
         self.trained_bytes = 4 if is_wide else element
         self.autocasts = self.trained_bytes > element and layout.zero_stage == 0 and workload.method == "full"
 

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import torch
 
-from hpsearch.core.generation import GENERATION_FILE, Generation
-from hpsearch.core.protocol import RankReport, TrialSpec, read_message
+from hpsearch.core.protocol import RankReport, TrialSpec
 from hpsearch.core.timing import Step, time_steps
 from hpsearch.core.trial import Status
 from hpsearch.worker.generation.replica import replica_for
 from hpsearch.worker.group import join_group, slowest
-from hpsearch.worker.trial import report_on
+from hpsearch.worker.reporting import report_on
 
 
 def measure(spec: TrialSpec, folder: Path, on_progress: Callable[[], None]) -> RankReport:
-    generation, host = read_message(folder / GENERATION_FILE, Generation), join_group(spec.device)
+    generation, host = spec.generation, join_group(spec.device)
+    assert generation
     replica, random = replica_for(spec, generation, host.device), torch.Generator(host.device).manual_seed(0)
     shape, first_token = (spec.layout.mbs, generation.input_len), 0.0
 
@@ -59,7 +59,7 @@ def measure(spec: TrialSpec, folder: Path, on_progress: Callable[[], None]) -> R
 
 
 def main(arguments: list[str]) -> int:
-    return report_on(measure, Path(arguments[0]))
+    return report_on(measure, TrialSpec, Path(arguments[0]))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from hpsearch.worker.group import join_group
 
 
 def join(spec: TuningSpec) -> Cpu | Cuda:
-    host = join_group(spec.trial.device)
+    host = join_group(spec.trial.device, host_tensors_too=spec.trial.layout.offload > 0)
     # Both insist on these, although the ranks have met already.
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     os.environ.setdefault("MASTER_PORT", "0")

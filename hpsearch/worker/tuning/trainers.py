@@ -20,23 +20,20 @@ _A_TRIAL = {
     "logging_strategy": "no",
     "report_to": "none",
     "disable_tqdm": True,
-    "ddp_find_unused_parameters": False,
     "ddp_timeout": 86400,  # the launcher's watchdog decides that a trial hangs
 }
 
 
 def training_arguments(spec: TuningSpec, steps: int, **more: Any) -> Any:
     """To be made before the model, since that is how transformers learns to build it under ZeRO 3."""
-    workload, length = spec.workload, spec.trial.model.seq_length
+    workload = spec.workload
     kind: Any = TrainingArguments
     own: dict[str, Any] = {"train_sampling_strategy": "sequential"}
     if workload.objective in ("sft", "dpo", "grpo"):
         kind = getattr(importlib.import_module("trl"), f"{workload.objective.upper()}Config")
-        own |= {"max_length": length}
     if workload.objective == "grpo":
         whole = {"min_new_tokens": workload.max_new_tokens}  # a random model's early end says nothing of a real one's
-        own = {"num_generations": workload.num_generations, "max_completion_length": workload.max_new_tokens}
-        own |= {"generation_kwargs": whole, "shuffle_dataset": False}
+        own = {"generation_kwargs": whole, "shuffle_dataset": False}
     parser = HfArgumentParser(kind)
     parser.set_defaults(**_A_TRIAL | own | more, max_steps=steps)
     return parser.parse_args_into_dataclasses(list(spec.arguments), look_for_args_file=False)[0]
@@ -78,7 +75,7 @@ def observed_layout(trainer: Any, asked: Layout) -> Layout:
     elif any(isinstance(module, FSDPModule) for module in trainer.model.modules()):
         plugin = accelerator.state.fsdp_plugin
         zero_stage = 3 if plugin.reshard_after_forward else min(asked.zero_stage, 2)
-        offload = OFFLOAD_ALL * (next(trainer.model.parameters()).device.type == "cpu")
+        offload = OFFLOAD_ALL * (next(trainer.model.parameters()).device.type != accelerator.device.type)
     is_joined = engine or zero_stage or isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
     return replace(
         asked,

@@ -1,8 +1,6 @@
 """One rank of one trial under Accelerate or DeepSpeed. It reads the spec in its folder, and leaves its report."""
 
-import os
-import time
-import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,11 +8,11 @@ from typing import Any
 import torch
 
 from hpsearch.core.layout import Layout
-from hpsearch.core.protocol import HEARTBEAT_FILE, SPEC_FILE, RankReport, read_message, report_file, write_message
+from hpsearch.core.protocol import RankReport
 from hpsearch.core.trial import Status
 from hpsearch.core.tuning_spec import TuningSpec
 from hpsearch.worker.devices import DTYPES
-from hpsearch.worker.failures import describe
+from hpsearch.worker.reporting import report_on
 from hpsearch.worker.tuning import pipeline, ppo, trainers
 from hpsearch.worker.tuning.clock import WATCHED_STEPS, Clock, Stopwatch
 from hpsearch.worker.tuning.data import token_rows
@@ -23,25 +21,17 @@ from hpsearch.worker.tuning.model import build_model
 
 
 def main(arguments: list[str]) -> int:
-    folder = Path(arguments[0])
-    try:
-        report = measure(read_message(folder / SPEC_FILE, TuningSpec), folder)
-    except Exception as error:
-        status, message = describe(error)
-        report = RankReport(status=status, message=message, finished_at=time.time())
-        traceback.print_exc()
-    write_message(report_file(folder, int(os.environ["RANK"])), report)
-    return 0 if report.status is Status.OK else 1
+    return report_on(measure, TuningSpec, Path(arguments[0]))
 
 
-def measure(spec: TuningSpec, folder: Path) -> RankReport:
+def measure(spec: TuningSpec, folder: Path, on_progress: Callable[[], None]) -> RankReport:
     trial, host = spec.trial, join(spec)
     run = _on_pipeline if trial.layout.pp > 1 else _on_ppo if spec.workload.objective == "ppo" else _on_trainer
     arguments = (
         None if trial.layout.pp > 1 else trainers.training_arguments(spec, trial.budget.max_steps + WATCHED_STEPS)
     )
     host.limit_memory(trial.memory_bytes)
-    with Clock(host, trial.budget, (folder / HEARTBEAT_FILE).touch) as clock:
+    with Clock(host, trial.budget, on_progress) as clock:
         layout = run(spec, arguments, host.device, clock)
     allocated, held = host.peak_memory()
     return RankReport(

@@ -6,7 +6,7 @@ import torch
 
 from hpsearch.core.trial import Status
 from hpsearch.worker.devices import sample_sensors
-from hpsearch.worker.failures import describe
+from hpsearch.worker.reporting import describe
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,26 @@
+"""--list: the presets and the hardware that can be named."""
+
+from itertools import groupby
+from pathlib import Path
+
+from hpsearch.config.catalog import load_device
+from hpsearch.config.fields import SIZE
+from hpsearch.config.files import options, use_config_dir
+from hpsearch.report.terminal import say, show_table
+
+
+def run(config_dir: Path | None) -> None:
+    use_config_dir(config_dir)
+    families = groupby((name.partition("/") for name in options("search_config")), key=lambda parts: parts[0])
+    presets = [[family, ", ".join(sorted((parts[2] for parts in own), key=_by_size))] for family, own in families]
+    show_table(["search_config=FAMILY", "/PRESET"], presets, left=2)
+    say("A family with unknown_size takes any other size too, as in gpt3/13b.")
+    cards = {name: load_device(name) for name in options("hardware") if name != "unknown_gpu"}
+    rows = [[name, card.name, " ".join(card.peak_tflops), f"{card.memory_gb:g}"] for name, card in cards.items()]
+    show_table(["hardware=", "Device", "Precisions", "GB"], rows, left=3)
+    say("hardware=auto is the card where trials run, and hardware=local is exactly this machine.")
+
+
+def _by_size(name: str) -> tuple[float, str]:
+    match = SIZE.fullmatch(name)
+    return float(match[1]) if match else float("inf"), name
