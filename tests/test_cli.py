@@ -121,7 +121,7 @@ def test_a_profile_shows_that_only_zero_2_reduces_gradients_for_every_micro_batc
     assert main([*TOY, "action=profile", f"layout=dp2_mbs1_zero{zero_stage}"]) == 0
     (trace,) = FOLDER.glob("profiles/*/rank1.trace.json")
     names = [event["name"] for event in json.loads(trace.read_text())["traceEvents"]]
-    assert names.count("FSDP::post_backward_reduce (layers.0)") == reductions
+    assert names.count("FSDP::post_backward_reduce (transformer.h.0)") == reductions
     assert not (FOLDER / "final_result").exists()
 
 
@@ -195,7 +195,9 @@ def test_a_second_search_on_the_same_folder_is_refused(capsys):
     assert "Another hpsearch" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("blow", "exit_code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.parametrize(
+    ("blow", "exit_code"), [(signal.SIGINT, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)]
+)
 def test_an_interrupted_search_leaves_no_rank_and_resumes(blow, exit_code):
     arguments = [*GRID, *train(limit_search_runs=3)]
     with subprocess.Popen([sys.executable, MAIN, *arguments], stderr=subprocess.PIPE, text=True) as controller:

@@ -80,6 +80,7 @@ def test_what_cannot_be_built_is_named(tmp_path, config, words):
     assert words in inspected(config, tmp_path).problem
 
 
+@pytest.mark.slow
 def test_remote_code_runs_only_when_asked_for(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
     mark, classes = tmp_path / "ran", {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}

@@ -90,6 +90,7 @@ def test_model_state_matches_the_zero_paper(stage, bytes_per_parameter):
     ],
     ids=lambda shape: shape.name,
 )
+@pytest.mark.slow
 def test_estimates_are_within_5_percent_of_traces_at_every_checkpoint_count(launcher, tmp_path, model, shape):
     model = replace(model, num_layers=sum(shape.stage_layers))
     planned = plan(job(model))

@@ -24,8 +24,11 @@ esac
 @pytest.fixture
 def arguments(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    arguments = on_script(BODY, "run_inference_hp_search=true", "trials.mode=auto", mbs=(1, 2, 3, 4, 5, 12))
-    arguments += ["search_config.inference_settings.run.engine=vllm"]
+    arguments = on_script(BODY, "run_inference_hp_search=true", mbs=(1, 2, 3, 4, 5, 12))
+    serving = ["engine=command", "command=bash serve.sh", "tensor_parallel_sizes=1", "top_n=2"]
+    arguments += [f"search_config.inference_settings.run.{setting}" for setting in serving]
+    arguments += ["search_config.inference_settings.benchmark.batch_sizes=[1,2]"]
+    Path("serve.sh").write_text("yes latency_ms: 1$HPSEARCH_BS | head -7")
     assert main(arguments) == 0
     return arguments
 

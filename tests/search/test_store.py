@@ -59,3 +59,15 @@ def test_a_damaged_store_is_named_and_left_alone(tmp_path):
     with pytest.raises(InputError, match="damaged"):
         Store(tmp_path, IDENTITY)
     assert (tmp_path / STORE_FILE).read_bytes() == damaged
+
+
+def test_a_report_takes_the_trials_from_before_an_upgrade_and_a_search_does_not(tmp_path):
+    Store(tmp_path, IDENTITY).add(TRIAL)
+    upgraded = search_identity(job(), Source.MEASURED, ENGINE | {"versions": {"torch": "3.0"}})
+    assert Store(tmp_path, upgraded).trials() == []
+    store = Store(tmp_path, upgraded, any_versions=True)
+    assert (store.trials(), store.identity) == ([TRIAL], IDENTITY)
+    assert Store(tmp_path, upgraded | {"global_batch_size": 1}, any_versions=True).trials() == []
+    Store(tmp_path, upgraded).add(later := replace(TRIAL, outcome=timed(2)))
+    assert Store(tmp_path, upgraded, any_versions=True).trials() == [later]
+    assert Store(tmp_path, IDENTITY, any_versions=True).trials() == [TRIAL]

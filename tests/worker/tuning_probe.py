@@ -16,6 +16,7 @@ from hpsearch.worker.tuning.group import join
 from hpsearch.worker.tuning.model import build_model
 
 STEPS, LEARNING_RATE = 3, 1e-2
+NO_CLIPPING = 1e9  # for a pipeline, which DeepSpeed clips by the norm of its first stage alone
 ADAMW = {"learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant", "weight_decay": 0.01}
 
 
@@ -51,7 +52,8 @@ def main(arguments):
     host = join(spec)
     let_fsdp_run_on_cpus()
     if spec.trial.layout.pp > 1:
-        pipeline.LEARNING_RATE, stages = LEARNING_RATE, pipeline.build_pipeline(spec, host.device)
+        pipeline.LEARNING_RATE, pipeline.MAX_GRADIENT_NORM = LEARNING_RATE, NO_CLIPPING
+        stages = pipeline.build_pipeline(spec, host.device)
         set_known_weights(next(module for module in stages.modules() if isinstance(module, pipeline.Stage)).chunk)
         engine = pipeline.start_engine(spec, stages)
         batches = pipeline.micro_batches(spec, engine.grid.get_data_parallel_id())
