@@ -174,18 +174,19 @@ def test_bad_input_is_named_and_nothing_is_written(capsys, arguments, words):
 
 SCRIPT = """
 import json, sys
-from transformers import HfArgumentParser, LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import HfArgumentParser, LlamaConfig, LlamaForCausalLM, Trainer
+from trl import SFTConfig
 if "--deepspeed" in sys.argv:
     import accelerate, deepspeed
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     accelerate.PartialState(cpu=True)
-(args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses()
+(args,) = HfArgumentParser(SFTConfig).parse_args_into_dataclasses()
 model = LlamaForCausalLM(LlamaConfig(vocab_size=64, hidden_size=64, intermediate_size=32, num_hidden_layers=2))
 batches = []
 model.model.embed_tokens.register_forward_hook(lambda module, inputs, output: batches.append(len(output)))
 trainer = Trainer(model, args, train_dataset=[{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 64)
 trainer.train()
-seen = {"batches": batches, "ranks": args.world_size}
+seen = {"batches": batches, "ranks": args.world_size, "length": args.max_length}
 seen["zero"] = trainer.deepspeed and int(trainer.deepspeed.zero_optimization_stage())
 seen["checkpointed"] = sum(layer.gradient_checkpointing for layer in model.model.layers)
 json.dump(seen, open(f"seen{args.process_index}.json", "w"))
@@ -203,6 +204,7 @@ def test_a_real_run_from_the_launch_files_has_the_winners_settings(engine):
     best = api.load_best("results/llama/tiny_lora")
     subprocess.run([best.folder / f"final_result/launch/{engine}.sh", "--save_strategy", "no"], check=True)
     expected = {"batches": [best.mbs] * (4 // best.mbs), "ranks": 2, "zero": zero or None, "checkpointed": 1}
+    expected["length"] = 32
     assert best.source == "measured" and json.loads(Path("seen1.json").read_text()) == expected
 
 

@@ -77,7 +77,7 @@ def test_the_built_in_engine_searches_tp_and_pp_across_both_nodes():
         ("2", "1", "2", "measured"),
     }
     ours = slurm("squeue", "--noheader", "--states=all", "--format=%j %N").splitlines()
-    assert [line.split()[1] for line in ours if "_tp2_" in line] == ["n[1-2]"] * 2
+    assert [line.split()[1] for line in ours if "2nodes_tp2_" in line] == ["n[1-2]"] * 2
 
 
 @pytest.mark.parametrize(("cap", "most"), [("null", "20.00"), (3, "5.000")])
