@@ -1,8 +1,10 @@
 """What the benchmarks that run on this machine share."""
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,6 +31,17 @@ def search(folder: Path, *arguments: str) -> tuple[float, list[Row]]:
         if row["Status"] != "pruned":
             print(f"{row['Config Name']} ended in {row['Status']}: {row['Error Message']}", flush=True)
     return seconds, read_rows(folder / "gpt3/tiny/final_result/final_summary_1nodes.csv")
+
+
+def cost_of(*arguments: str) -> tuple[float, float]:
+    """The seconds that the command takes, and the megabytes of its largest process."""
+    with tempfile.TemporaryDirectory() as folder:
+        start = time.perf_counter()
+        command = [sys.executable, MAIN, f"base_results_dir={folder}", "run_inference_hp_search=false", *arguments]
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+        if status:
+            sys.exit(f"{command} failed")
+        return time.perf_counter() - start, usage.ru_maxrss / 1000
 
 
 def summary(values: Sequence[float], form: str = ".3f") -> str:

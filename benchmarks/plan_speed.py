@@ -1,14 +1,9 @@
 """Wall time and peak memory of action=plan, as a user starts it: python benchmarks/plan_speed.py"""
 
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
 
-MAIN = Path(__file__).parents[1] / "main.py"
+from local_jobs import cost_of
+
 KEYS = "search_config.train_settings"
 CASES = {
     "start-up alone (gpt3/tiny)": ["search_config=gpt3/tiny"],
@@ -18,20 +13,8 @@ CASES = {
 REPEATS = 5
 
 
-def run(arguments: list[str]) -> tuple[float, float]:
-    """Seconds and megabytes."""
-    with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        command = [sys.executable, str(MAIN), "action=plan", f"base_results_dir={folder}", *arguments]
-        command.append("run_inference_hp_search=false")
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-        if status:
-            sys.exit(f"{command} failed")
-        return time.perf_counter() - start, usage.ru_maxrss / 1000
-
-
 def main() -> None:
-    rounds = [{name: run(arguments) for name, arguments in CASES.items()} for _ in range(REPEATS)]
+    rounds = [{name: cost_of("action=plan", *arguments) for name, arguments in CASES.items()} for _ in range(REPEATS)]
     start_up = statistics.median(next(iter(results.values()))[0] for results in rounds)
     for name in CASES:
         seconds, megabytes = zip(*(results[name] for results in rounds), strict=True)

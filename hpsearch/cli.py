@@ -23,8 +23,7 @@ Usage: hpsearch [KEY=VALUE ...]      (in a checkout: python main.py ...)
   action              search, plan, explain, predict, profile, report
   hardware            auto, local, or a card such as a100 or h100
   cluster             local, slurm
-  engine              torch, accelerate, deepspeed, command,
-                      megatron, nemo, torchtitan
+  engine              torch, accelerate, deepspeed, command, megatron, nemo, ...
   production.trainer  megatron, nemo, bridge, deepspeed, accelerate, torchtitan
   trials.mode         auto, full, slice, trace
   strategy            guided, grid, tpe

@@ -1,14 +1,14 @@
 """Picks the action. Each is imported only when it runs, and so loads only the libraries that it uses."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from hpsearch.config.compose import Given, load_settings
 from hpsearch.config.machine import detect_machine
 from hpsearch.config.request import build_request
 from hpsearch.config.serving import build_serving_request, generates
 from hpsearch.config.settings import Settings
-from hpsearch.core.errors import InputError, NoWinnerError, SchedulerError
+from hpsearch.core.errors import HpsearchError, InputError, NoWinnerError, SchedulerError
 from hpsearch.core.request import Request
 from hpsearch.report.terminal import say
 from hpsearch.search.evidence import with_context_parallelism
@@ -45,29 +45,40 @@ def _run_searches(settings: Settings, request: Request) -> None:
     inference, why_not = _inference_search(settings, request)
     if not (settings.run_training_hp_search or inference):
         raise InputError(f"run_training_hp_search=false leaves nothing to do. {why_not or f'To go on, {_TURN_ON}.'}")
-    training = partial(_training_search, settings, request) if settings.run_training_hp_search else None
-    errors = []
-    for search in filter(None, [training, inference]):
-        try:
-            search()
-        except (NoWinnerError, SchedulerError) as error:
-            errors.append(error)
+    errors: list[HpsearchError] = []
+    winner = None
+    if settings.run_training_hp_search:
+        with _collecting(errors):
+            winner = _training_search(settings, request)
+    if inference:
+        with _collecting(errors):
+            inference()
+    if inference and winner:  # which has scrolled away by now
+        say(f"\nFor training, as above: {winner}", "bold")
     if why_not:
         say(why_not)
     if errors:
         raise type(errors[0])("\nerror: ".join(map(str, errors))) if errors[1:] else errors[0]
 
 
-def _training_search(settings: Settings, request: Request) -> None:
+@contextmanager
+def _collecting(errors: list[HpsearchError]) -> Iterator[None]:
+    try:
+        yield
+    except (NoWinnerError, SchedulerError) as error:
+        errors.append(error)
+
+
+def _training_search(settings: Settings, request: Request) -> str | None:
     if settings.action == "plan":
         from hpsearch.actions import plan, scale
 
         node_counts = settings.search_config.train_settings.num_nodes
         scale.run(request, sorted(node_counts)) if len(node_counts) > 1 else plan.run(request)
-    else:
-        from hpsearch.actions import search
+        return None
+    from hpsearch.actions import search
 
-        search.run(request, new_trials=settings.action == "search")
+    return search.run(request, new_trials=settings.action == "search")
 
 
 def _inference_search(settings: Settings, request: Request) -> tuple[Callable[[], None] | None, str | None]:
@@ -83,7 +94,7 @@ def _inference_search(settings: Settings, request: Request) -> tuple[Callable[[]
         return None, f"The engine is not the built-in one, so for the inference search, {_TURN_ON}."
     from hpsearch.actions.serve import InferenceSearch
 
-    search = InferenceSearch(build_serving_request(settings, request), settings.action)
+    search = InferenceSearch(build_serving_request(settings, request), request, settings.action)
     if not wanted and search.submits_jobs:
         return None, f"The inference search would submit jobs, so to run it, {_TURN_ON}."
     if settings.run_training_hp_search and search.lacks_trials:

@@ -10,7 +10,6 @@ from hpsearch.actions.export import write_launch_files
 from hpsearch.actions.plan import write_plan
 from hpsearch.actions.trials import Trials, engine_identity, open_store, why_every_trial_failed
 from hpsearch.core.errors import InputError, NoWinnerError
-from hpsearch.core.protocol import write_message
 from hpsearch.core.request import Request
 from hpsearch.core.result import Ranking
 from hpsearch.core.trial import Order, Source, Trial
@@ -20,12 +19,12 @@ from hpsearch.plan.planner import Plan
 from hpsearch.report.configs import write_optimal_config
 from hpsearch.report.folder import ResultsFolder
 from hpsearch.report.page import write_page
-from hpsearch.report.page.details import training_details
+from hpsearch.report.page.training import write_training_part
 from hpsearch.report.progress import LiveProgress
 from hpsearch.report.tables import write_failures, write_summary
 from hpsearch.report.terminal import say, show_files
 from hpsearch.report.trackers import Trackers
-from hpsearch.report.training import news, show_evidence, show_job, show_ranking, slice_name
+from hpsearch.report.training import news, show_evidence, show_job, show_ranking, slice_name, winner_sentence
 from hpsearch.search.evidence import choose_evidence
 from hpsearch.search.identity import fingerprint, search_identity, trial_identity
 from hpsearch.search.loop import stored_trials
@@ -34,7 +33,8 @@ from hpsearch.search.ranking import rank
 from hpsearch.search.store import STORE_FILE, Store
 
 
-def run(request: Request, *, new_trials: bool = True) -> None:
+def run(request: Request, *, new_trials: bool = True) -> str:
+    """Returns the winner, in a sentence."""
     source, why = choose_evidence(request)
     identity = search_identity(request.job, source, engine_identity(request, source))
     folder, needs_trials = ResultsFolder(request), source is not Source.PREDICTED
@@ -59,6 +59,7 @@ def run(request: Request, *, new_trials: bool = True) -> None:
         trials = method.usable(trials)  # a job that was rejoined may lie outside today's space
         ranking = rank(plan, source, method.results(trials), request.search_limits.top_n)
         session.conclude(ranking, trials, untried=method.orders(trials, request.search_limits.max_trials))
+        return winner_sentence(request, ranking)
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class _Session:
     def claim_outputs(self) -> None:
         folder = self.folder
         write_plan(self.request, self.plan, folder)
-        outputs = [folder.summary, folder.details, folder.failures, folder.optimal_config, folder.launch]
+        outputs = [folder.summary, folder.page_part, folder.failures, folder.optimal_config, folder.launch]
         if earlier := folder.claim(outputs, fingerprint(self.identity)):
             folder.set_aside([folder.page])
             say(f"Moved the results of a different search to {earlier}.")
@@ -98,7 +99,7 @@ class _Session:
         request, folder = self.request, self.folder
         write_failures(folder.failures, request, ranking.failed)
         if not ranking.ranked:
-            if earlier := folder.set_aside([folder.summary, folder.details, folder.optimal_config, folder.launch]):
+            if earlier := folder.set_aside([folder.summary, folder.page_part, folder.optimal_config, folder.launch]):
                 folder.set_aside([folder.page])
                 say(f"Moved the earlier winner to {earlier}.")
             write_page(request)
@@ -111,8 +112,7 @@ class _Session:
         )
         show_ranking(request, ranking)
         launch = write_launch_files(request, ranking, folder)
-        details = training_details(request, ranking, self.plan.candidates, trials, launch, is_finished=not untried)
-        write_message(folder.details, details)
+        write_training_part(folder, request, ranking, self.plan.candidates, trials, launch, is_finished=not untried)
         write_page(request)
         if untried:
             next_up = slice_name(untried[0].layout) if self.source is Source.PROFILED else untried[0].layout.name

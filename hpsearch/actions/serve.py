@@ -11,7 +11,7 @@ from hpsearch.actions.trials import Trials, engine_identity, open_store, submits
 from hpsearch.core.errors import InputError, NoWinnerError
 from hpsearch.core.files import write_atomically
 from hpsearch.core.layout import Layout
-from hpsearch.core.protocol import write_message
+from hpsearch.core.request import Request
 from hpsearch.core.result import Result
 from hpsearch.core.serving import ServingRequest, Standing, name_of, per_gpu, replica_of
 from hpsearch.core.trial import Source, Status, Trial
@@ -23,7 +23,7 @@ from hpsearch.plan.serving import ServingPlan
 from hpsearch.report import serving as report
 from hpsearch.report.folder import ServingFolder
 from hpsearch.report.page import write_page
-from hpsearch.report.page.details import serving_details
+from hpsearch.report.page.inference import write_inference_part
 from hpsearch.report.progress import LiveProgress
 from hpsearch.report.terminal import say, show_files
 from hpsearch.report.trackers import Trackers
@@ -41,6 +41,7 @@ class InferenceSearch:
     """Making one checks all that can be checked, and writes nothing."""
 
     request: ServingRequest
+    training: Request  # whose results share the page
     action: str
 
     def __post_init__(self) -> None:
@@ -85,7 +86,7 @@ class InferenceSearch:
             self._write_plan()
             if self.action == "plan":
                 return self._conclude_plan(method.results([]))
-            outputs = [folder.summary, folder.details, folder.failures, folder.serve_script]
+            outputs = [folder.summary, folder.page_part, folder.failures, folder.serve_script]
             if earlier := folder.claim(outputs, self._fingerprint):
                 say(f"Moved the results of a different inference search to {earlier}.")
             with Trackers(request, self._source) as trackers:
@@ -158,8 +159,8 @@ class InferenceSearch:
             say(f"Moved the earlier inference results to {earlier}.")
         if rows:
             report.write_summary(folder.summary, request, rows)
-            write_message(folder.details, serving_details(request, rows[0]))
-        write_page(request)
+            write_inference_part(folder, request, rows)
+        write_page(replace(self.training, folder=request.folder))
         if not has_winner:
             raise NoWinnerError(self._why_no_winner(rows, failed, bool(untried)))
         report.show_standings(request, rows)

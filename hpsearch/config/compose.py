@@ -11,8 +11,6 @@ from functools import reduce
 from pathlib import Path
 from typing import Any, cast
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -104,6 +102,9 @@ def _value(key: str, text: str) -> object:
     if text.lower() == "null":
         return None
     if re.fullmatch(r"\{.*:.*\}|\{\}|'[^']*'|\"[^\"]*\"", text, re.DOTALL):
+        from hydra.core.override_parser.overrides_parser import OverridesParser  # slow to import, and seldom needed
+        from hydra.errors import HydraException
+
         try:
             return OverridesParser.create().parse_override(f"key={text}").value()
         except HydraException:

@@ -34,9 +34,9 @@ class ResultsFolder:
         self._earlier: Path | None = None
 
     @property
-    def details(self) -> Path:
-        """What the page shows beyond the summary."""
-        return self.summary.with_name(f".{self.summary.stem}.json")
+    def page_part(self) -> Path:
+        """What this search adds to the page."""
+        return self.summary.with_name(f".{self.summary.stem}.html")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

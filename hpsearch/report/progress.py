@@ -40,13 +40,13 @@ class LiveProgress:
             return Text()
         layout, start = next(iter(running.items()))
         elapsed = time.monotonic() - start
-        text = self._name(layout) + f" and {len(running) - 1} more" * (len(running) > 1) + f": {_clock(elapsed)}"
-        if not self._durations:
-            return Text(text)
-        usual = statistics.median(self._durations)
-        text += f" of about {_clock(usual)}"
-        left = max(usual - elapsed, 0) + usual * math.ceil(self._in_line / len(running))
-        return Text(text + f"; {self._in_line} in line, {_clock(left)} left" * bool(self._in_line))
+        times = _clock(elapsed)
+        if self._durations:
+            usual = statistics.median(self._durations)
+            left = max(usual - elapsed, 0) + usual * math.ceil(self._in_line / len(running))
+            times += f" of ~{_clock(usual)}" + f", ~{_clock(left)} with {self._in_line} in line" * bool(self._in_line)
+        names = self._name(layout) + f" +{len(running) - 1}" * (len(running) > 1)
+        return Text(f"{times}  {names}", no_wrap=True, overflow="ellipsis")
 
     def started(self, orders: list[Order], in_line: int) -> None:
         self._started_at = {order.layout: self._started_at.get(order.layout, time.monotonic()) for order in orders}

@@ -124,16 +124,20 @@ def show_ranking(request: Request, ranking: Ranking) -> None:
     say(winner_sentence(request, ranking), "bold")
     if measured and (ties := sum(result.ties_with(winner) for result in ranking.ranked[1:])):
         say(f"It is tied with {counted(ties, 'other layout')}, marked =: the timings cannot tell them apart.")
-    broken = [result for result in ranking.failed if result.status.may_be_a_mishap]
-    if rivals := [result for result in broken if result.estimate.step_time < winner.estimate.step_time]:
-        say(
-            f"{rivals[0].layout.name} was predicted to be faster, but ended in {rivals[0].status}. "
-            "To run it again, add trials.retry_failed=true.",
-            "bold",
-        )
+    if warning := rival_warning(ranking):
+        say(warning, "bold")
     if winner.outcome.extrapolated:
         say("Its time is extrapolated from shortened steps: raise the search's limit to measure whole ones.")
     say(what_was_observed(request, ranking))
+
+
+def rival_warning(ranking: Ranking) -> str | None:
+    to_beat = ranking.ranked[0].estimate.step_time
+    for result in ranking.failed:
+        if result.status.may_be_a_mishap and result.estimate.step_time < to_beat:
+            again = "To run it again, add trials.retry_failed=true."
+            return f"{result.layout.name} was predicted to be faster, but ended in {result.status}. {again}"
+    return None
 
 
 def winner_sentence(request: Request, ranking: Ranking) -> str:

@@ -1,6 +1,5 @@
 """Measures this machine's rates: `python -m hpsearch.worker.calibration FOLDER`, once for each device."""
 
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -47,7 +46,7 @@ def _seconds(operation: Callable[[], object], host: Cpu | Cuda) -> float:
 
     timed(1)
     repeats = max(1, round(_SECONDS_EACH / 5 / timed(3)))
-    return statistics.median(timed(repeats) for _ in range(5))
+    return min(timed(repeats) for _ in range(5))  # a disturbance can only slow it
 
 
 def main(arguments: list[str]) -> int:

@@ -44,6 +44,13 @@ def test_it_is_rebuilt_from_stored_trials_and_never_outlives_its_winner(argument
     assert "micro-batch 4" not in PAGE.read_text()
 
 
+def test_it_has_both_searches_when_a_replica_takes_fewer_nodes_than_training(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert main(["search_config=gpt3/7b", "hardware=a100", "engine=megatron", "run_inference_hp_search=true"]) == 0
+    page = Path("results/gpt3/7b/final_result/report.html").read_text()
+    assert "on 16 nodes of 8" in page and "on at most 1 node of 8" in page and "Evidence: measured" not in page
+
+
 @pytest.mark.slow
 def test_it_opens_offline_without_errors_and_sorts(arguments):
     from playwright.sync_api import sync_playwright

@@ -14,9 +14,9 @@ def test_a_terminal_gets_an_estimate_and_a_log_plain_lines(monkeypatch, capsys):
     ) as progress:
         progress.started([Order(first)], in_line=3)
         clock.now = 90
-        assert progress.__rich__().plain == "mbs1: 01:30"
+        assert progress.__rich__().plain == "01:30  mbs1"
         progress.finished(1, Trial(first, Outcome(Status.OK)), [])
         progress.started([Order(second)], in_line=2)
         clock.now = 100
-        assert progress.__rich__().plain == "mbs2: 00:10 of about 01:30; 2 in line, 04:20 left"
+        assert progress.__rich__().plain == "00:10 of ~01:30, ~04:20 with 2 in line  mbs2"
     assert capsys.readouterr().out.split() == ["1", "mbs1", "done"]

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 640, 320, 78, 620, 24, 272
+WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 640, 332, 78, 620, 40, 284
+_ROOM_TO_DRAW = 8  # a limit that is so many times further out would squeeze every point into a corner
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,15 @@ def scatter(x_title: str, y_title: str, points: Sequence[Point], lines: Sequence
         [replace(point, x=across(point.x), y=up(point.y)) for point in points],
         [Line([(across(x), up(y)) for x, y in line.points], line.label) for line in lines],
     )
+
+
+def limit_line(at: float, label: str, points: Sequence[Point]) -> list[Line]:
+    is_near = at < _ROOM_TO_DRAW * max(point.x for point in points)
+    return [Line([(at, 0), (at, math.inf)], label)] * is_near
+
+
+def kind_of(rank: int | None) -> str:
+    return {1: "winner", None: "unranked"}.get(rank, "ranked")
 
 
 def _ticks(largest: float) -> list[float]:
