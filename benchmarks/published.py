@@ -56,9 +56,7 @@ class Run:
 @dataclass(frozen=True)
 class Observation:
     run: Run
-    quantity: (
-        str  # "time", "allocated", "reserved", or "capacity": the device's memory, which the run did or did not exceed
-    )
+    quantity: str  # time, allocated, reserved, or capacity: the device's memory, which the run did or did not exceed
     value: float
 
     @property

@@ -1,0 +1,134 @@
+"""Self-attention and cross-attention, with or without a flash kernel."""
+
+from dataclasses import dataclass, replace
+
+from hpsearch.models.blocks.base import Branch
+from hpsearch.models.blocks.tokenwise import Norm
+from hpsearch.models.operations import Exchange, FlashAttention, Matmul, Operation, Pointwise, Recomputed, Slice
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Branch):
+    """`bias` is that of its output."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    qkv_bias: bool
+    rotary: float = 0  # the share of each head that positions rotate
+    causal: bool = True
+    window: int | None = None
+    memory_length: int | None = None  # for cross-attention, the length of what it attends to
+    head_norm: Norm | None = None  # applied to each head of the queries and of the keys
+    position_bias: bool = False  # a learned one, on the scores
+    capped: bool = False
+    has_flash_kernel: bool = True
+    rotates_views: bool = False  # of one fused projection, which its values then keep whole
+
+    def parameters(self, part: Slice) -> float:
+        query, key = self._widths(part)
+        biases = self.qkv_bias * (query + 2 * key) + self.bias * self.hidden
+        return 2 * self.hidden * (query + key) + biases + (2 * self.head_norm.parameters(part) if self.head_norm else 0)
+
+    def operations(self, part: Slice) -> list[Operation]:
+        query, key = self._widths(part)
+        tokens, keys = part.tokens(self.length), part.tokens(self._key_length)
+        operations = self._enter_tensor_parallel(part)
+        if self.memory_length:
+            operations += self._of_memory()._enter_tensor_parallel(part)
+        if "qkv" in part.trainer.fused and self.memory_length is None:
+            operations.append(Matmul(tokens, query + 2 * key, self.hidden))
+        else:
+            operations += [Matmul(tokens, query, self.hidden), *[Matmul(keys, key, self.hidden)] * 2]
+        projected = (tokens * query + 2 * keys * key) * part.element_bytes
+        operations.append(Pointwise(projected, passes=(0, 2 + self.qkv_bias), kernels=(0, 1 + self.qkv_bias)))
+        operations += [operation for norm, rows in self._head_norms(part) for operation in norm.operations(rows)]
+        if self.rotary:
+            size = tokens * (query + key) * part.element_bytes * self.rotary
+            fused = "rotary" in part.trainer.fused
+            operations.append(Pointwise(size, (2, 2), (2, 2)) if fused else Pointwise(size, (10, 14), (10, 16)))
+        if part.cp > 1:  # keys and values go round the ring, and in backward their gradients follow them
+            size = 2 * keys * part.cp * key * part.element_bytes
+            operations.append(Exchange("cp", size, ("all_gather",), ("all_gather", "reduce_scatter")))
+        core = self._core(part)
+        operations += core
+        if part.selective_recompute:
+            operations += map(Recomputed, core)
+        return [*operations, Matmul(tokens, self.hidden, query), *self._rejoin(part)]
+
+    def saved_bytes(self, part: Slice) -> float:
+        query, key = self._widths(part)
+        plain_kernel = not part.trainer.flexible_attention and not self._is_flash(part)
+        key = query if part.repeats_kv_heads or self._is_masked(part) or plain_kernel else key
+        projections = 2 * (part.tokens(self.length) * query + part.tokens(self._key_length) * key) * part.element_bytes
+        if self.rotates_views and "rotary" not in part.trainer.fused:  # unrotated queries and keys, and a second output
+            projections += 3 * part.tokens(self.length) * query * part.element_bytes
+        scores = 0 if part.selective_recompute else self._saved_score_bytes(part)
+        inputs = self._saved_input_bytes(part) + sum(norm.saved_bytes(rows) for norm, rows in self._head_norms(part))
+        if self.memory_length and part.sequence_parallel and part.trainer.keeps_gathered_inputs:
+            inputs += self._of_memory().gathered_bytes(part)  # otherwise all layers share the encoder's own output
+        return inputs + projections + scores + self._mask_bytes(part)
+
+    def scratch_bytes(self, part: Slice) -> float:
+        query, key = self._widths(part)
+        gradients = 2 * (part.tokens(self.length) * query + part.tokens(self._key_length) * key) * part.element_bytes
+        scores = 0 if self._is_flash(part) else 2 * self._scores(part) * part.element_bytes
+        recomputed = self._saved_score_bytes(part) if part.selective_recompute else 0
+        return self.residual_bytes(part) + self.gathered_bytes(part) + gradients + scores + recomputed
+
+    def constant_bytes(self, part: Slice) -> float:
+        return self.length**2 / part.cp * part.element_bytes if self._is_masked(part) else 0
+
+    @property
+    def _key_length(self) -> int:
+        return self.memory_length or self.length
+
+    def _of_memory(self) -> "Attention":
+        return replace(self, length=self._key_length)
+
+    def _is_flash(self, part: Slice) -> bool:
+        unusual = self.position_bias or self.capped
+        return part.flash_attention and self.has_flash_kernel and (part.trainer.flexible_attention or not unusual)
+
+    def _is_masked(self, part: Slice) -> bool:
+        """A kernel that knows no windows is given a mask, and then skips nothing."""
+        return self.window is not None and not part.trainer.flexible_attention
+
+    def _widths(self, part: Slice) -> tuple[float, float]:
+        """Of one rank's queries and of its keys. Ranks beyond the KV heads hold copies."""
+        return self.heads / part.tp * self.head_dim, max(self.kv_heads / part.tp, 1) * self.head_dim
+
+    def _head_norms(self, part: Slice) -> list[tuple[Norm, Slice]]:
+        """Each as one norm over a rank's whole width, which costs the same."""
+        if self.head_norm is None:
+            return []
+        rows = replace(part, sequence_parallel=False)
+        return [(replace(self.head_norm, hidden=round(width)), rows) for width in self._widths(part)]
+
+    def _scores(self, part: Slice) -> float:
+        return self.heads / part.tp * part.tokens(self.length) * self._key_length
+
+    def _saved_score_bytes(self, part: Slice) -> float:
+        if self._is_flash(part):
+            return 4 * self._scores(part) / self._key_length  # a log-sum for each row
+        per_score = part.element_bytes * (1 + self.capped)
+        per_score += 0 if "softmax" in part.trainer.fused or part.element_bytes == 4 else 4
+        return self._scores(part) * (per_score + (part.element_bytes + 1 if self._drops(part) else 0))
+
+    def _core(self, part: Slice) -> list[Operation]:
+        heads, queries, keys = part.mbs * self.heads / part.tp, self.length / part.cp, self._key_length
+        if self._is_flash(part):
+            causal, window = (False, None) if self._is_masked(part) else (self.causal, self.window)
+            return [FlashAttention(queries, keys, self.head_dim, heads, causal, window)]
+        size = self._scores(part) * part.element_bytes
+        fused = "softmax" in part.trainer.fused
+        dropout = 2 + 1 / part.element_bytes
+        return [
+            Matmul(queries, keys, self.head_dim, heads, "attention"),
+            *([Pointwise(size, (2, 1))] if self.position_bias else []),
+            *([Pointwise(size, (6, 7), (3, 3))] if self.capped else []),
+            Pointwise(size, (2, 3)) if fused else Pointwise(size, (10, 12), (4, 4)),
+            *([Pointwise(size, (dropout, dropout))] if self._drops(part) else []),
+            Matmul(queries, self.head_dim, keys, heads, "attention"),
+            Pointwise(heads * queries * self.head_dim * part.element_bytes, (2, 2)),  # back to token order
+        ]
