@@ -20,10 +20,11 @@ from hpsearch.core.units import GIB
 from hpsearch.plan.cost import CostModel
 from hpsearch.plan.rules import refusal
 from hpsearch.report.csvfile import write_rows
+from hpsearch.report.metrics import GRID_SECONDS, GRID_STEPS, START_SECONDS
 from hpsearch.search.guide.choice import Guide
 from hpsearch.search.guide.options import Option, Sighting, option_of
 
-START_SECONDS, OUR_STEPS, GRID_STEPS, GRID_SECONDS = 60, 6, 50, 20 * 60
+OUR_STEPS = 6
 FEWEST_TIMED_ROWS = 5
 
 

@@ -1,1 +1,1 @@
-"""hpsearch finds the fastest way to lay out an LLM training job. Its interface is the command line."""
+"""hpsearch finds the fastest way to lay out an LLM training job. Its interface: the command line, and api."""

@@ -11,8 +11,9 @@ from pathlib import Path
 from hpsearch.actions import dispatch
 from hpsearch.config.compose import Given
 from hpsearch.core.errors import HpsearchError, InputError, NoWinnerError
+from hpsearch.core.request import Request
 from hpsearch.report.csvfile import read_rows
-from hpsearch.report.folder import ResultsFolder
+from hpsearch.report.folder import TrainingFolder
 
 __all__ = ["Choice", "HpsearchError", "InputError", "NoWinnerError", "load_best", "plan", "search"]
 
@@ -44,7 +45,7 @@ def search(
     search_config: str, overrides: Mapping[str, object] | None = None, *, config_dir: str | Path | None = None
 ) -> Choice:
     """Runs or resumes a search as the command line does, and returns row 1. `overrides` has the same dotted keys."""
-    folder = _run("search", search_config, overrides, config_dir)
+    folder = TrainingFolder(_run("search", search_config, overrides, config_dir))
     return _choice(read_rows(folder.summary)[0], folder.root)
 
 
@@ -52,9 +53,8 @@ def plan(
     search_config: str, overrides: Mapping[str, object] | None = None, *, config_dir: str | Path | None = None
 ) -> list[Choice]:
     """Every layout that is predicted to fit, fastest first. For a list of node counts, the best of each."""
-    folder = _run("plan", search_config, overrides, config_dir)
-    counts = (overrides or {}).get("search_config.train_settings.num_nodes")
-    if isinstance(counts, list | tuple) and len(set(counts)) > 1:
+    folder = TrainingFolder(request := _run("plan", search_config, overrides, config_dir))
+    if request.node_counts[1:]:
         return [_choice(row, folder.root, "Predicted ") for row in read_rows(folder.scaling) if row["TP"]]
     return [_choice(row, folder.root, "Predicted ") for row in read_rows(folder.candidates) if row["Status"] == "ok"]
 
@@ -76,7 +76,7 @@ def load_best(folder: str | Path, num_nodes: int | None = None) -> Choice:
 
 def _run(
     action: str, search_config: str, overrides: Mapping[str, object] | None, config_dir: str | Path | None
-) -> ResultsFolder:
+) -> Request:
     if "run_training_hp_search" in (overrides or {}):
         raise InputError(
             "run_training_hp_search is not allowed here: what is returned is the training search's result."
@@ -84,7 +84,7 @@ def _run(
     values = {"search_config": search_config, "run_inference_hp_search": False, **(overrides or {}), "action": action}
     request = dispatch.run(Given(values, Path(config_dir) if config_dir else None))
     assert request
-    return ResultsFolder(request)
+    return request
 
 
 def _choice(row: dict[str, str], folder: Path, kind: str = "") -> Choice:

@@ -31,7 +31,7 @@ Usage: hpsearch [KEY=VALUE ...]      (in a checkout: python main.py ...)
   --list              the presets and the hardware
   --config-dir DIR    a folder like conf/, whose files win
 
-Every key is in conf/config.yaml, and explained in docs/configuration.md."""
+Every key is explained in docs/configuration.md, or on a page that it names."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -14,7 +14,7 @@ import pytest
 import yaml
 
 from hpsearch.cli import main
-from hpsearch.report.folder import ResultsFolder
+from hpsearch.report.folder import TrainingFolder
 from tests.builders import read_rows, request, train
 from tests.processes import assert_all_end, wait_until
 
@@ -190,7 +190,7 @@ def test_bad_input_is_named_and_nothing_is_written(capsys, arguments, words):
 
 
 def test_a_second_search_on_the_same_folder_is_refused(capsys):
-    with ResultsFolder(request()).locked():
+    with TrainingFolder(request()).locked():
         assert main([]) == 2
     assert "Another hpsearch" in capsys.readouterr().err
 

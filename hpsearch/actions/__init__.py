@@ -1,1 +1,1 @@
-"""A file per value of `action`. Each wires the parts together."""
+"""Wires the parts together: a file for each action, and the steps that actions share."""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from hpsearch.config.compose import Given, load_settings
 from hpsearch.config.machine import detect_machine
 from hpsearch.config.request import build_request
-from hpsearch.config.serving import build_serving_request, generates
+from hpsearch.config.serving import build_serving_request, can_generate
 from hpsearch.config.settings import Settings
 from hpsearch.core.errors import HpsearchError, InputError, NoWinnerError, SchedulerError
 from hpsearch.core.request import Request
@@ -73,8 +73,7 @@ def _training_search(settings: Settings, request: Request) -> str | None:
     if settings.action == "plan":
         from hpsearch.actions import plan, scale
 
-        node_counts = settings.search_config.train_settings.num_nodes
-        scale.run(request, sorted(node_counts)) if len(node_counts) > 1 else plan.run(request)
+        scale.run(request) if request.node_counts[1:] else plan.run(request)
         return None
     from hpsearch.actions import search
 
@@ -86,15 +85,15 @@ def _inference_search(settings: Settings, request: Request) -> tuple[Callable[[]
     wanted = settings.run_inference_hp_search
     if wanted is False:
         return None, None
-    if not generates(request.job.model):
+    if not can_generate(request.job.model):
         return None, f"{request.job.model.family} generates no text, so it has no inference search." if wanted else None
     if not wanted and not settings.has_inference_settings:
         return None, f"To search for the best serving layout too, {_TURN_ON}."
     if not wanted and {settings.engine.name, settings.search_config.inference_settings.run.engine} != {"torch"}:
         return None, f"The engine is not the built-in one, so for the inference search, {_TURN_ON}."
-    from hpsearch.actions.serve import InferenceSearch
+    from hpsearch.actions.serving import ServingSearch
 
-    search = InferenceSearch(build_serving_request(settings, request), request, settings.action)
+    search = ServingSearch(build_serving_request(settings, request), settings.action)
     if not wanted and search.submits_jobs:
         return None, f"The inference search would submit jobs, so to run it, {_TURN_ON}."
     if settings.run_training_hp_search and search.lacks_trials:

@@ -2,6 +2,7 @@
 
 import hashlib
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,15 +11,17 @@ from hpsearch.core.files import write_atomically
 from hpsearch.core.recipe import Recipe
 from hpsearch.core.request import Request
 from hpsearch.core.result import Ranking, Result
+from hpsearch.core.serving import ServingRequest, Standing
 from hpsearch.core.trial import Source
 from hpsearch.core.units import readable
-from hpsearch.exports import TARGETS
+from hpsearch.exports import TARGETS, vllm
 from hpsearch.exports.script import Script
 from hpsearch.exports.target import Run, Target
 from hpsearch.launchers.slurm.scripts import job_script
 from hpsearch.plan.rules import refusal
 from hpsearch.plan.tuning.cost import cost_model
-from hpsearch.report.folder import ResultsFolder
+from hpsearch.report import serving
+from hpsearch.report.folder import ResultsFolder, ServingFolder
 from hpsearch.report.terminal import figure, say
 
 _SBATCH_FILE, _INDEX_FILE = "train.sbatch", "README.txt"
@@ -36,18 +39,21 @@ class _Export:
     row: int | None
     remarks: list[str]
     script: Script | None = None
+    doubts: Sequence[str] = ()  # about the ranking
 
     @property
     def files(self) -> dict[str, str]:
-        return {f"{self.trainer}.sh": self.script.text(self.remarks), **self.script.files} if self.script else {}
+        if not self.script:
+            return {}
+        return {f"{self.trainer}.sh": self.script.text([*self.remarks, *self.doubts]), **self.script.files}
 
 
-def write_launch_files(request: Request, ranking: Ranking, folder: ResultsFolder) -> str | None:
+def write_launch_files(request: Request, ranking: Ranking, folder: ResultsFolder, doubts: list[str]) -> str | None:
     """Returns the command that launches the winner, if a file holds it."""
     own = [recipe for recipe in (request.production, request.external and request.external.recipe) if recipe]
     recipes = {name: Recipe(trainer=name) for name in TARGETS if name != "command"}
     recipes |= {recipe.trainer: recipe for recipe in reversed(own)}
-    exports = {name: _export(request, ranking, recipe) for name, recipe in recipes.items()}
+    exports = {name: _export(request, ranking, recipe, doubts) for name, recipe in recipes.items()}
     usable = [export for export in exports.values() if export.script and export.script.on_every_node]
     main = exports[own[0].trainer] if own else min(usable, key=lambda export: export.row or 0, default=None)
 
@@ -71,11 +77,33 @@ def write_launch_files(request: Request, ranking: Ranking, folder: ResultsFolder
     return shlex.join(command) + (f"  # {main.script.usage}" if main.script and main.script.usage else "")
 
 
+def write_serve_script(
+    request: ServingRequest, standings: Sequence[Standing], folder: ServingFolder, doubts: list[str]
+) -> None:
+    """With the best row that vLLM can serve."""
+    ranked, lack = [row for row in standings if row.rank], vllm.lacks_job(request.job)
+    reasons = [f"vLLM {lack}" if lack else vllm.refusal(request.job, row.result.layout) for row in ranked]
+    if all(reasons):
+        folder.set_aside([folder.serve_script])
+        say(f"No vllm.sh is written: {reasons[0]}.")
+        return
+    row = ranked[reasons.index(None)]
+    passed_over = [f"Row 1 is passed over: {reasons[0]}."] if reasons[0] else []
+    remarks = [
+        f"For vLLM {vllm.VERSION}: row {row.rank} of {folder.summary.name}, {serving.describe(row.result)}.",
+        serving.provenance(request, row.result.source),
+        *(*passed_over, *doubts, *request.notes),
+    ]
+    write_atomically(folder.serve_script, vllm.serve_script(request, row.result.layout).text(remarks))
+    for remark in passed_over:
+        say(f"vllm.sh has row {row.rank}. {remark}", "bold")
+
+
 def _is_ours(path: Path) -> bool:
     return path.stem in TARGETS or path.name in (_SBATCH_FILE, "trlx.yaml")
 
 
-def _export(request: Request, ranking: Ranking, recipe: Recipe) -> _Export:
+def _export(request: Request, ranking: Ranking, recipe: Recipe, doubts: list[str]) -> _Export:
     target = TARGETS[recipe.trainer]
     if lack := target.job_refusal(request.job, recipe):
         return _Export(recipe.trainer, None, [f"No file for {target.name}: it {lack}."])
@@ -91,7 +119,7 @@ def _export(request: Request, ranking: Ranking, recipe: Recipe) -> _Export:
             f"Its {figure(result.step_time or 0)} s a step {evidence}.",
             *(f"Row 1 is passed over: {reason}." for reason in reasons[:1]),
         ]
-        return _Export(recipe.trainer, row, remarks, target.render(Run(request.job, result.layout, recipe)))
+        return _Export(recipe.trainer, row, remarks, target.render(Run(request.job, result.layout, recipe)), doubts)
     is_preset = request.engine not in ("torch", "command")  # whose rules would narrow it
     stale = ("production.", "engine") if is_preset else ("production.",)
     kept = [argument for argument in request.arguments if not argument.startswith(stale)]

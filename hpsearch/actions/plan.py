@@ -10,7 +10,7 @@ from hpsearch.core.units import GIB, counted
 from hpsearch.plan.advice import awkward_batch, why_nothing_fits
 from hpsearch.plan.planner import Plan
 from hpsearch.report.configs import write_base_config
-from hpsearch.report.folder import ResultsFolder
+from hpsearch.report.folder import TrainingFolder
 from hpsearch.report.metrics import throughput
 from hpsearch.report.tables import write_candidates
 from hpsearch.report.terminal import figure, say, show_files, show_table
@@ -21,7 +21,7 @@ from hpsearch.search.identity import fingerprint, job_identity
 def run(request: Request) -> None:
     show_job(request)
     request = with_own_rates(request, launcher=None)
-    plan, folder = Plan(request.job, request.trainer, request.space), ResultsFolder(request)
+    plan, folder = Plan(request.job, request.trainer, request.space), TrainingFolder(request)
     with folder.locked():
         write_plan(request, plan, folder)
     if not plan.fitting:
@@ -37,7 +37,7 @@ def run(request: Request) -> None:
     show_files([folder.candidates, folder.base_config])
 
 
-def write_plan(request: Request, plan: Plan, folder: ResultsFolder) -> None:
+def write_plan(request: Request, plan: Plan, folder: TrainingFolder) -> None:
     owner = fingerprint(job_identity(request.job) | {"trainer": request.trainer.name})
     if earlier := folder.claim([folder.base_config, folder.candidates], owner):
         say(f"Moved the plan of a different job or trainer to {earlier}.")

@@ -7,7 +7,7 @@ from hpsearch.core.request import Request
 from hpsearch.core.trial import Order, Source, Status
 from hpsearch.engines.pytorch import TorchEngine
 from hpsearch.launchers.local import LocalLauncher
-from hpsearch.report.folder import ResultsFolder
+from hpsearch.report.folder import TrainingFolder
 from hpsearch.report.terminal import say, show_files
 from hpsearch.report.training import show_job
 from hpsearch.search.evidence import choose_source
@@ -25,7 +25,7 @@ def run(request: Request, knobs: dict[str, int]) -> None:
         raise InputError(f"layout={chosen.layout.name} is not allowed: {chosen.reason}.")
     show_job(request)
     say(f"Profiling {chosen.layout.name}.")
-    folder = ResultsFolder(request)
+    folder = TrainingFolder(request)
     logs = folder.profiles / request.config_name(chosen.layout.name)
     with folder.locked(), LocalLauncher() as launcher:
         folder.set_aside([logs])

@@ -1,13 +1,11 @@
 """action=plan over several node counts: the best layout, days and GPU-hours for each."""
 
-from collections.abc import Sequence
-
 from hpsearch.actions.calibrate import with_own_rates
 from hpsearch.core.errors import NoWinnerError
 from hpsearch.core.request import Request
 from hpsearch.plan.advice import cause_of_no_fit, why_nothing_fits
 from hpsearch.plan.planner import Plan
-from hpsearch.report.folder import ResultsFolder
+from hpsearch.report.folder import TrainingFolder
 from hpsearch.report.metrics import throughput
 from hpsearch.report.tables import write_scaling
 from hpsearch.report.terminal import figure, say, show_files, show_table
@@ -15,9 +13,10 @@ from hpsearch.report.training import LAYOUT_HEADERS, layout_cells, show_job
 from hpsearch.search.identity import fingerprint, job_identity
 
 
-def run(request: Request, node_counts: Sequence[int]) -> None:
+def run(request: Request) -> None:
     """The model and the global batch stay as they are: only the cluster changes."""
-    show_job(request, node_counts)
+    show_job(request)
+    node_counts = request.node_counts
     request = with_own_rates(request, launcher=None)
     plans = [Plan(request.job.on_nodes(nodes), request.trainer, request.space) for nodes in node_counts]
     rows, reasons = [], {}
@@ -31,7 +30,7 @@ def run(request: Request, node_counts: Sequence[int]) -> None:
         gpu_hours = days * 24 * best.world_size
         rows.append([str(nodes), *layout_cells(best), *map(figure, (seconds, days, gpu_hours))])
 
-    folder = ResultsFolder(request)
+    folder = TrainingFolder(request)
     with folder.locked():
         owner = fingerprint(job_identity(request.job.on_nodes(1)) | {"node_counts": list(node_counts)})
         if earlier := folder.claim([folder.scaling], owner):

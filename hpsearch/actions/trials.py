@@ -1,6 +1,5 @@
 """Runs a search's trials: the launcher for its cluster, its engine on that, and the loop over both."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,7 +15,6 @@ from hpsearch.core.cluster import Cluster
 from hpsearch.core.layout import Layout
 from hpsearch.core.protocol import read_message
 from hpsearch.core.request import Request
-from hpsearch.core.result import Result
 from hpsearch.core.trial import Order, Outcome, Source, Trial
 from hpsearch.core.units import GIB, counted
 from hpsearch.engines.attempts import ORDER_FILE, Engine, time_limit
@@ -27,7 +25,6 @@ from hpsearch.report.folder import ResultsFolder
 from hpsearch.report.progress import LiveProgress
 from hpsearch.report.terminal import figure, say
 from hpsearch.search.loop import Search, as_predicted, device_hours
-from hpsearch.search.memory import TOO_LARGE
 from hpsearch.search.methods import Method
 from hpsearch.search.ranking import Expectations
 from hpsearch.search.store import STORE_FILE, Store
@@ -149,20 +146,6 @@ class Trials:
         if self.source is Source.TRACED:
             return max(1, min(machine.cores, machine.host_memory_bytes // 2 // _BYTES_PER_TRACE, _MOST_TRACES_AT_ONCE))
         return self.request.cluster.max_jobs if submits_jobs(self.request, self.source) else 1
-
-
-def why_every_trial_failed(
-    failed: Sequence[Result], name: Callable[[Layout], str], folder: ResultsFolder, if_too_large: str, cut_short: bool
-) -> str:
-    status, count = Counter(result.status for result in failed).most_common(1)[0]
-    example = next(result for result in failed if result.status is status)
-    fix = if_too_large if status in TOO_LARGE else "Once the cause is fixed, add trials.retry_failed=true."
-    if cut_short:
-        fix = "A limit ended the search with layouts untried: raise limit_search_runs or max_gpu_hours."
-    return (
-        f"Every trial failed; {count} of {len(failed)} with {status}, such as {name(example.layout)}: "
-        f"{example.message.rstrip('. ')}. {fix} See {folder.failures} and the logs in {folder.logs}."
-    )
 
 
 def _jobs_to_rejoin(request: Request, source: Source, folder: ResultsFolder, fingerprint: str) -> dict[Order, Path]:

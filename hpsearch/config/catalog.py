@@ -3,7 +3,8 @@
 import re
 from functools import cache
 
-from hpsearch.config.files import config_folders, options, read_option, validated
+from hpsearch.config.files import config_folders, options, read_option
+from hpsearch.config.validation import validated
 from hpsearch.core.hardware import Device
 from hpsearch.core.trainer import Trainer
 

@@ -16,17 +16,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hpsearch.config import legacy
 from hpsearch.config.fields import SIZE
-from hpsearch.config.files import (
-    CONF,
-    options,
-    read_option,
-    read_yaml,
-    suggestion,
-    unknown_choice,
-    use_config_dir,
-    validated,
-)
+from hpsearch.config.files import CONF, options, read_option, read_yaml, use_config_dir
 from hpsearch.config.settings import Settings
+from hpsearch.config.validation import suggestion, unknown_choice, validated
 from hpsearch.core.errors import InputError
 from hpsearch.core.secrets import find_secret, is_secret
 

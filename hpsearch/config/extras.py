@@ -2,8 +2,8 @@
 
 from importlib.util import find_spec
 
+from hpsearch.config.files import decoded
 from hpsearch.config.settings import Settings
-from hpsearch.config.spreadsheet import decoded
 from hpsearch.core.errors import InputError
 from hpsearch.core.request import Tracker
 

@@ -10,9 +10,9 @@ import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from hpsearch.config.files import parse_yaml
+from hpsearch.models.config_json import MOST_LAYERS
 
 MOST_GPUS = 2**20  # this and the other upper limits lie far above real use, and catch slips of the keyboard
-MOST_LAYERS = 10_000
 SIZE = re.compile(r"(\d+(?:\.\d+)?) ?([mbt])")
 _BILLIONS = {"m": 1e-3, "b": 1, "t": 1e3}
 _KNOBS = {knob: knob for knob in ("tp", "pp", "dp", "vp", "cp", "ep", "mbs")}

@@ -1,17 +1,15 @@
 """Finding and reading the files of conf/."""
 
-import difflib
+import codecs
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
-from pydantic import TypeAdapter, ValidationError
 
-from hpsearch.config.spreadsheet import decoded
+from hpsearch.config.validation import unknown_choice
 from hpsearch.core.errors import InputError
-from hpsearch.core.secrets import find_secret, is_secret
 
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
@@ -19,8 +17,6 @@ LARGEST_CONFIG = 10 * 2**20
 _MOST_VALUES = 100_000  # with aliases written out
 _NULL = "tag:yaml.org,2002:null"
 _folders = [CONF]  # a later one's file wins
-
-Valid = TypeVar("Valid")
 
 
 def use_config_dir(folder: Path | None) -> None:
@@ -76,57 +72,26 @@ def read_yaml(path: Path) -> dict[str, Any]:
     return content
 
 
+def decoded(path: Path, largest: int) -> str:
+    """The text of a user's file, in whichever encoding their editor chose."""
+    try:
+        if path.stat().st_size > largest:
+            raise InputError(f"{path} is larger than the limit of {largest >> 20} MiB.")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.decode("utf-16", errors="replace")
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return content.decode("cp1252", errors="replace")
+
+
 def parse_yaml(text: str) -> Any:
     if sum(map(text.count, ",\n")) > _MOST_VALUES or re.search(r"[\[{]{100}|(- ){100}", text):
         raise yaml.YAMLError(f"it is beyond the limits of {_MOST_VALUES:,} values and 100 levels")
     return _Reader().value(yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
-
-
-def unknown_choice(key: str, value: str, allowed: Iterable[str]) -> InputError:
-    allowed = list(allowed)
-    return InputError(f"{key}={value} is not known.{suggestion(value, allowed)} Allowed: {', '.join(allowed)}.")
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(word.lower(), list(known), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
-
-
-def validated(kind: type[Valid], content: dict[str, Any], where: str = "") -> Valid:
-    """Raises an InputError that names each bad key, its value and what is allowed."""
-    try:
-        return TypeAdapter(kind).validate_python(content)
-    except ValidationError as error:
-        problems = []
-        for problem in error.errors():
-            path = [str(part) for part in problem["loc"] if not isinstance(part, int)]
-            key = where + ".".join(path)
-            if problem["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-                problems.append(f"{key} is not a known key.{_key_suggestion(path, kind)}")
-            elif problem["type"] == "missing":
-                problems.append(f"{key} is required.")
-            else:
-                allowed = problem["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-                problems.append(f"{key}={_shown(path, problem['input'])} is not allowed: {allowed}.")
-        raise InputError("\n".join(dict.fromkeys(problems))) from None
-
-
-def _shown(path: list[str], value: object) -> str:
-    text = value if isinstance(value, str) and re.fullmatch(r"[\w.+-]+", value) else repr(value)
-    return "..." if any(map(is_secret, path)) or find_secret(text, ()) else text[:200]
-
-
-def _key_suggestion(path: list[str], kind: type) -> str:
-    """Looks at every level, since a right name in the wrong place is the commonest slip."""
-    keys = {key.rpartition(".")[2]: key for key in _keys(kind)}
-    nearest = difflib.get_close_matches(path[-1].lower(), list(keys), n=1)
-    return f" Did you mean {keys[nearest[0]]}?" if nearest else ""
-
-
-def _keys(kind: object) -> Iterable[str]:
-    for name, field in getattr(kind, "__pydantic_fields__", {}).items():
-        yield name
-        yield from (f"{name}.{inner}" for inner in _keys(field.annotation))
 
 
 class _Reader:

@@ -6,8 +6,9 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from hpsearch.config.catalog import find_device, load_device
-from hpsearch.config.files import validated
-from hpsearch.config.settings import MOST_GPUS, Settings
+from hpsearch.config.fields import MOST_GPUS
+from hpsearch.config.settings import Settings
+from hpsearch.config.validation import validated
 from hpsearch.core.cluster import Cluster
 from hpsearch.core.errors import InputError
 from hpsearch.core.hardware import Device, Hardware, Machine

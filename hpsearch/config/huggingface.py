@@ -13,6 +13,7 @@ from hpsearch.config.hub import local_path, locate, read_json
 from hpsearch.core.errors import InputError
 from hpsearch.core.job import ModelSpec
 from hpsearch.core.protocol import SPEC_FILE, InspectionReport, InspectionSpec, read_message, report_file, write_message
+from hpsearch.launchers.launch import python_path
 from hpsearch.models import FAMILIES
 from hpsearch.models.config_json import MOST_LAYERS, ConfigJson
 
@@ -77,14 +78,13 @@ def _inspect(config: ConfigJson, code_from: str | None) -> ModelSpec:
     }
     values = config.values | {key: size for key, size in sizes.items() if size}
     values.pop("quantization_config", None)
-    paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_message(folder / SPEC_FILE, InspectionSpec(config=json.dumps(values), code_from=code_from))
         try:
             ended = subprocess.run(
                 [sys.executable, "-P", "-m", "hpsearch.worker.inspection", name],
-                env=os.environ | {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": ""},
+                env=os.environ | python_path() | {"CUDA_VISIBLE_DEVICES": ""},
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=_MOST_INSPECTION_SECONDS,

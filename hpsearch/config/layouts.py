@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from typing import get_args
 
 from hpsearch.config.catalog import find_device, find_trainer
+from hpsearch.config.fields import MOST_GPUS
 from hpsearch.config.files import options
 from hpsearch.config.model import check_shape
 from hpsearch.config.request import choose_precision
-from hpsearch.config.settings import MOST_GPUS, MOST_LAYERS
 from hpsearch.config.spreadsheet import Row
 from hpsearch.core.errors import InputError
 from hpsearch.core.hardware import Device, Hardware
@@ -16,6 +16,7 @@ from hpsearch.core.layout import Layout
 from hpsearch.core.trainer import Trainer
 from hpsearch.core.units import Precision
 from hpsearch.models import FAMILIES
+from hpsearch.models.config_json import MOST_LAYERS
 from hpsearch.models.family import with_layers, with_length
 from hpsearch.plan.rules import splits_sequences
 from hpsearch.plan.stages import cut_stages

@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
-from hpsearch.config.files import read_yaml, validated
+from hpsearch.config.files import read_yaml
 from hpsearch.config.settings import TrainSettings
+from hpsearch.config.validation import validated
 from hpsearch.core.errors import InputError
 
 _NO_PATH = "hpsearch needs no path to itself"

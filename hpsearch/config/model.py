@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from hpsearch.config import huggingface
-from hpsearch.config.settings import MOST_LAYERS, TrainSettings
+from hpsearch.config.settings import TrainSettings
 from hpsearch.config.vocabulary import vocabulary_size
 from hpsearch.core.errors import InputError
 from hpsearch.core.job import ModelSpec
 from hpsearch.models import FAMILIES, architecture_of
+from hpsearch.models.config_json import MOST_LAYERS
 from hpsearch.models.family import affordable_parameters, with_layers, with_length
 from hpsearch.plan.space import divisors
 
@@ -51,6 +52,11 @@ def resolve_model(family: str, train: TrainSettings, gpus: int, notes: list[str]
     if train.model_size_in_b is not None and not 0.85 < actual / train.model_size_in_b < 1.15:
         notes.append(f"This shape has {actual:.3g}B parameters, not model_size_in_b={train.model_size_in_b:g}.")
     return model
+
+
+def changes_weights(train: TrainSettings) -> bool:
+    keys = (*_SHAPE_KEYS, "vocab_file", "tied_embeddings")
+    return any(getattr(train, key) is not None for key in keys if not key.endswith("seq_length"))
 
 
 def size_name_of(preset: str, train: TrainSettings) -> str:

@@ -59,6 +59,7 @@ def build_request(settings: Settings, given: Given, machine: Machine) -> Request
         size_name=size_name.replace("/", "_"),
         folder=folder,
         job=job,
+        node_counts=tuple(sorted(train.num_nodes)),
         training_tokens=train.num_tokens_in_b * 1e9,
         trainer=trainer,
         engine=settings.engine.name,

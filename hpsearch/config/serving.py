@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from hpsearch.config.cluster import check_cluster, refuse_secrets
-from hpsearch.config.files import read_option, validated
+from hpsearch.config.files import read_option
 from hpsearch.config.inference_settings import InferenceRun
+from hpsearch.config.model import changes_weights
 from hpsearch.config.request import choose_precision
 from hpsearch.config.settings import Settings
+from hpsearch.config.validation import validated
 from hpsearch.core.errors import InputError
 from hpsearch.core.generation import Generation
 from hpsearch.core.hardware import Hardware
@@ -34,7 +36,7 @@ def load_server(name: str) -> Server:
     return validated(Server, read_option("server", name, f"{_KEYS}run.profile"), f"conf/server/{name}.yaml: ")
 
 
-def generates(model: ModelSpec) -> bool:
+def can_generate(model: ModelSpec) -> bool:
     return any(isinstance(block, Attention) and block.causal for block in architecture_of(model).layers[-1])
 
 
@@ -61,7 +63,9 @@ def build_serving_request(settings: Settings, training: Request) -> ServingReque
     folder = run.results_dir.expanduser() if run.results_dir else training.folder
     check_cluster(training.cluster, job.hardware, folder)
     minutes = _minutes(run.time_limit) if run.time_limit else training.trial_settings.max_minutes
+    is_for_vllm = not (run.profile or vllm.lacks_job(job)) and hardware.device.kind == "cuda"
     own: dict[str, Any] = {
+        "server_if_predicted": load_server("vllm") if is_for_vllm else server,
         "folder": folder,
         "job": job,
         "trainer": server,
@@ -143,11 +147,13 @@ def _uneven_stages(job: Job, layout: Layout) -> str | None:
 
 
 def _folder_of(settings: Settings) -> str | None:
-    """vLLM takes a hub name or a folder, but no config.json."""
-    name = settings.search_config.train_settings.hf_config
-    if not name or not (path := Path(name).expanduser()).exists():
-        return name
-    return str((path.parent if path.is_file() else path).absolute())
+    """vLLM takes a hub name or a folder. None, if that would be another model than the one searched."""
+    train = settings.search_config.train_settings
+    if not train.hf_config or changes_weights(train):
+        return None
+    if not (path := Path(train.hf_config).expanduser().absolute()).exists():
+        return train.hf_config
+    return str(path) if path.is_dir() else str(path.parent) if path.name == "config.json" else None
 
 
 def _minutes(duration: str) -> float:

@@ -1,12 +1,11 @@
-"""Every key that a user can set, with its type and limits. The defaults are in conf/config.yaml."""
+"""Every key that a user can set, with its type and limits. The defaults are in conf/config.yaml and inference.yaml."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field
 
-from hpsearch.config.fields import MOST_GPUS as MOST_GPUS
-from hpsearch.config.fields import MOST_LAYERS as MOST_LAYERS
 from hpsearch.config.fields import (
+    MOST_GPUS,
     Amount,
     AnyCase,
     Billions,
@@ -33,6 +32,7 @@ from hpsearch.config.workload import WorkloadSettings
 from hpsearch.core.request import Mode, StrategyName
 from hpsearch.core.timing import FEWEST_TIMED_STEPS
 from hpsearch.core.units import Precision
+from hpsearch.models.config_json import MOST_LAYERS
 
 Count = Annotated[Whole, Field(ge=0, le=MOST_GPUS)]
 

@@ -1,6 +1,5 @@
 """Reads a CSV file however a spreadsheet saved it."""
 
-import codecs
 import csv
 import io
 import math
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from hpsearch.config.files import decoded
 from hpsearch.core.errors import InputError
 
 _DELIMITERS = ",;\t|"
@@ -103,22 +103,6 @@ def _records(text: str, delimiter: str) -> list[list[str]]:
         return list(read(io.StringIO(text, newline=""), strict=True))
     except csv.Error:  # a quote that is never closed must spoil its own line, and not swallow those after it
         return [cells for line in io.StringIO(text) for cells in read([line.rstrip("\r\n")])]
-
-
-def decoded(path: Path, largest: int) -> str:
-    """The text of a user's file, in whichever encoding their editor chose."""
-    try:
-        if path.stat().st_size > largest:
-            raise InputError(f"{path} is larger than the limit of {largest >> 20} MiB.")
-        content = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")
 
 
 def _read(text: str, decimal: str, group: str) -> float | None:

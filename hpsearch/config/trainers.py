@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from hpsearch.config.cluster import refuse_secrets
-from hpsearch.config.files import LARGEST_CONFIG, unknown_choice
+from hpsearch.config.files import LARGEST_CONFIG, decoded
 from hpsearch.config.settings import EngineSettings, Settings
-from hpsearch.config.spreadsheet import decoded
+from hpsearch.config.validation import unknown_choice
 from hpsearch.core.cluster import Cluster
 from hpsearch.core.errors import InputError
 from hpsearch.core.job import Job

@@ -8,10 +8,11 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from hpsearch.config.fields import AnyCase, Layers, Length, Location, Many, OrAuto, Section, Size, Text, Texts, Whole
-from hpsearch.config.files import unknown_choice
+from hpsearch.config.hub import locate
+from hpsearch.config.validation import unknown_choice
 from hpsearch.core.errors import InputError
 from hpsearch.core.job import ModelSpec
-from hpsearch.core.workload import Method, Objective, OptimizerName, Workload
+from hpsearch.core.workload import Objective, OptimizerName, TuningMethod, Workload
 from hpsearch.models import architecture_of
 from hpsearch.models.adapters import target_names
 from hpsearch.models.blocks import Attention
@@ -22,7 +23,7 @@ _MOST_SAMPLES, _MOST_CHARACTERS = 256, 2**24
 
 class WorkloadSettings(Section):
     objective: AnyCase[Objective]
-    method: AnyCase[Method]
+    method: AnyCase[TuningMethod]
     optimizer: AnyCase[OptimizerName]
     master_weights: bool
     flash_attention: OrAuto[bool]
@@ -121,16 +122,10 @@ def _tokenizer(name: str | None) -> Any:
 
     if name is None:
         raise InputError(f"{_KEY}data_file needs {_KEY}tokenizer: a hub name, a folder or a tokenizer.json.")
-    path = Path(name).expanduser()
-    file = (
-        path / "tokenizer.json"
-        if path.is_dir()
-        else path.with_name("tokenizer.json")
-        if path.name == "config.json"
-        else path
-    )
+    is_config = name.lower().endswith("config.json")  # of hf_config, with the tokenizer beside it
+    file = locate(f"{_KEY}tokenizer", str(Path(name).parent) if is_config else name, ["tokenizer.json"])
     try:
-        tokenizer = Tokenizer.from_file(str(file)) if path.exists() else Tokenizer.from_pretrained(name)
+        tokenizer = Tokenizer.from_file(str(file))
     except Exception as error:  # it raises nothing more exact
         raise InputError(f"Cannot load the tokenizer {name}: {' '.join(str(error).split())[:200]}") from None
     tokenizer.no_padding()

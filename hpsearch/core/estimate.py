@@ -1,5 +1,6 @@
 """What the cost model expects of a layout."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +20,10 @@ class Time(NamedTuple):
     dp_traffic: float = 0.0
     bubble: float = 0.0
     optimizer: float = 0.0
+
+
+def weighted_sum(terms: Iterable[tuple[float, Time]]) -> Time:
+    return Time(*map(sum, zip(*([weight * part for part in time] for weight, time in terms), strict=True)))
 
 
 class Memory(NamedTuple):

@@ -71,6 +71,7 @@ class Request:
     size_name: str  # "7b" of gpt3/7b
     folder: Path
     job: Job
+    node_counts: tuple[int, ...]  # for a plan to compare; the job has one of them
     training_tokens: float
     trainer: Trainer
     engine: str

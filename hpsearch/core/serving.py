@@ -1,6 +1,7 @@
 """The types of the inference search. Its layouts are single replicas, whose `mbs` is the whole batch of prompts."""
 
 import math
+import statistics
 from dataclasses import dataclass, replace
 
 import pydantic
@@ -13,6 +14,7 @@ from hpsearch.core.layout import Layout
 from hpsearch.core.request import Request
 from hpsearch.core.result import Result
 from hpsearch.core.trainer import Trainer
+from hpsearch.core.trial import Source
 
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -44,9 +46,14 @@ class ServingRequest(Request):
     """Its hardware is the most that one replica may use."""
 
     trainer: Server
+    server_if_predicted: Server  # whose speeds decide where nothing is run
     generation: Generation
     max_latency: float | None  # seconds
     vllm: VllmModel
+
+    @property
+    def latency_limit(self) -> float:
+        return self.max_latency or math.inf
 
     def config_name(self, layout_name: str) -> str:
         return f"{self.job.model.family}_{self.size_name}_inference_{layout_name}"
@@ -75,14 +82,30 @@ def latency_of(result: Result) -> float:
     return result.step_time
 
 
+def first_token_of(result: Result) -> float | None:
+    """A measured row never borrows the predicted one."""
+    if result.source is Source.PREDICTED and isinstance(result.estimate, Forecast):
+        return result.estimate.first_token
+    times = result.outcome.first_token_times
+    return statistics.median(times) if times else None
+
+
 def throughput_of(result: Result) -> float:
     return per_gpu(result.layout, latency_of(result))
 
 
 def are_tied(one: Result, other: Result) -> bool:
-    """Whether their measured throughputs lie within two standard errors of each other."""
-    error = math.hypot(*(result.time_error / latency_of(result) for result in (one, other)))
-    return abs(math.log(throughput_of(one) / throughput_of(other))) < 2 * error
+    """In throughput."""
+
+    def for_one_sample(result: Result) -> Result:
+        share = result.layout.world_size / result.layout.mbs
+        return replace(result, step_time=latency_of(result) * share, time_error=result.time_error * share)
+
+    return one.source is Source.MEASURED and for_one_sample(one).ties_with(for_one_sample(other))
+
+
+def is_on_edge(result: Result, max_latency: float) -> bool:
+    return abs(latency_of(result) - max_latency) < 2 * result.time_error
 
 
 def replica_of(job: Job, layout: Layout) -> Job:

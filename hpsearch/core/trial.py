@@ -27,6 +27,10 @@ class Status(StrEnum):
     ERROR = "error"
 
     @property
+    def is_too_large(self) -> bool:
+        return self in (Status.OOM, Status.NO_HEADROOM)
+
+    @property
     def may_be_a_mishap(self) -> bool:
         """Whether the same trial could end otherwise."""
         return self in (Status.ERROR, Status.TIMEOUT, Status.HOST_OOM)

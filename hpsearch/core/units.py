@@ -10,6 +10,14 @@ Precision = Literal["fp32", "fp16", "bf16", "fp8"]
 ELEMENT_BYTES: dict[Precision, int] = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 2}
 
 
+def in_gib(size: float | None) -> float | None:
+    return None if size is None else size / GIB
+
+
+def in_ms(seconds: float | None) -> float | None:
+    return None if seconds is None else seconds * 1000
+
+
 def readable(size: float) -> str:
     """A size in bytes, for a message."""
     return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.1f} MiB"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Objective = Literal["lm", "sft", "dpo", "grpo", "ppo"]  # lm is the model's own loss, under transformers' Trainer
-Method = Literal["full", "lora", "qlora_4bit", "qlora_8bit"]
+TuningMethod = Literal["full", "lora", "qlora_4bit", "qlora_8bit"]
 OptimizerName = Literal["adamw", "adamw_unfused", "adamw_8bit", "adafactor", "lion", "rmsprop"]
 
 NO_OFFLOAD, OFFLOAD_OPTIMIZER, OFFLOAD_ALL = range(3)  # what waits in the host's memory
@@ -14,7 +14,7 @@ REWARD_VOCABULARY, REWARD_LENGTH = 30522, 512  # the reward model is a DistilBER
 @dataclass(frozen=True, kw_only=True)
 class Workload:
     objective: Objective = "lm"
-    method: Method = "full"
+    method: TuningMethod = "full"
     optimizer: OptimizerName = "adamw"
     master_weights: bool = True  # what is trained is kept in fp32, whatever it is computed in
     flash_attention: bool | None = None  # None is the best kernel that the device has, and False keeps all scores

@@ -3,6 +3,7 @@
 import importlib.metadata
 import re
 import statistics
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -52,13 +53,13 @@ class TorchEngine:
     cluster: Cluster = field(default_factory=Cluster)
     profile: bool = False
     generation: Generation | None = None
-    _share_imports: bool = True
+    imports_start_cuda: threading.Event = field(default_factory=threading.Event)  # so no rank can be forked
 
     def run(self, order: Order, estimate: Estimate | None, folder: Path) -> Outcome:
         """A slice has no estimate."""
         outcome = self._attempt(order, estimate, folder)
-        if self._share_imports and _FORKED_CUDA.search(outcome.message):
-            self._share_imports = False  # some library here starts CUDA on import, so ranks must import for themselves
+        if not self.imports_start_cuda.is_set() and _FORKED_CUDA.search(outcome.message):
+            self.imports_start_cuda.set()
             outcome = self._attempt(order, estimate, folder)
         return outcome
 
@@ -91,7 +92,7 @@ class TorchEngine:
             on_gpus=device.kind == "cuda" and not tracing,
             max_seconds=time_limit(estimate, settings),
             stall_seconds=settings.stall_seconds or USUAL_STALL_SECONDS,
-            share_imports=self._share_imports,
+            share_imports=not self.imports_start_cuda.is_set(),
             environment=environment,
         )
         attempts = Attempts(self.launcher, self.cluster)

@@ -2,9 +2,10 @@
 
 import importlib.metadata
 import json
+import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -40,14 +41,14 @@ class ServingEngine:
     request: ServingRequest
     launcher: Launcher
     cluster: Cluster
+    _imports_start_cuda: threading.Event = field(default_factory=threading.Event)
 
     def run(self, order: Order, estimate: Estimate | None, folder: Path) -> Outcome:
         request, layout, settings = self.request, order.layout, self.request.trial_settings
         job = replica_of(request.job, layout)
         if not request.external:
-            own = TorchEngine(
-                job, Source.MEASURED, settings, self.launcher, cluster=self.cluster, generation=request.generation
-            )
+            own = TorchEngine(job, Source.MEASURED, settings, self.launcher, cluster=self.cluster)
+            own.generation, own.imports_start_cuda = request.generation, self._imports_start_cuda
             return own.run(order, estimate, folder)
         if request.engine == "vllm":
             script = vllm.benchmark_script(request, layout, folder.absolute() / _LATENCIES_FILE)

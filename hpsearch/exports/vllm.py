@@ -14,6 +14,7 @@ _DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _OVERFLOW_IN_FP16 = ("gemma2", "gemma3")
 _VOCAB_MULTIPLE = 64
 _PROMPT_TOKENS = 10_000  # its benchmark draws token ids below this
+_MOST_UTILIZATION = 0.98  # it will not start unless this much is free, and its CUDA context is there first
 _USUAL_LOGPROBS = 20
 _BENCHMARK_RUNS, _WARM_UP_RUNS = 10, 2
 _SEARCHED = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size", "-tp", "-pp", "-dp")
@@ -40,7 +41,7 @@ def refusal(job: Job, layout: Layout) -> str | None:
 
 def benchmark_lacks(request: ServingRequest) -> str | None:
     if not request.vllm.name:
-        return "needs a config.json, so set run.vllm_model to a hub name or a folder"
+        return "needs the config.json of this very shape, so set run.vllm_model to a hub name or a folder"
     if request.job.model.vocab_size < _PROMPT_TOKENS:
         return f"is benchmarked on prompts that need a vocabulary of {_PROMPT_TOKENS:,} tokens"
     return None
@@ -101,7 +102,7 @@ def _engine_arguments(request: ServingRequest, layout: Layout) -> list[str]:
         "max-model-len": generation.total_len,
         "max-num-seqs": sequences,
         "max-num-batched-tokens": max(sequences, min(sequences * generation.total_len, 8192)),
-        "gpu-memory-utilization": f"{1 - request.space.memory_headroom:g}",
+        "gpu-memory-utilization": f"{min(1 - request.space.memory_headroom, _MOST_UTILIZATION):g}",
     }
     if 2 * generation.beam_width > _USUAL_LOGPROBS:  # its beam search asks for two for each beam
         options["max-logprobs"] = 2 * generation.beam_width

@@ -1,5 +1,6 @@
 """What a launcher is asked to run, and what it can tell of the end."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,11 @@ from typing import Literal, Protocol
 
 PACKAGE_ROOT = Path(__file__).parents[2]  # ranks must run this very copy of hpsearch, installed or not
 STOP_FILE = "stop"  # tells whatever supervises a launch that its watcher has seen enough
+
+
+def python_path() -> dict[str, str]:
+    """For the environment of a Python that is started here."""
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(PACKAGE_ROOT), os.environ.get("PYTHONPATH")]))}
 
 
 @dataclass(frozen=True, kw_only=True)

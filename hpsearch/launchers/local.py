@@ -12,7 +12,7 @@ from typing import Self
 
 from pydantic import TypeAdapter
 
-from hpsearch.launchers.launch import PACKAGE_ROOT, STOP_FILE, Ending, Launch, Watcher
+from hpsearch.launchers.launch import STOP_FILE, Ending, Launch, Watcher, python_path
 from hpsearch.launchers.rank import ENVIRONMENT
 
 _WATCH_SECONDS = 0.1
@@ -70,12 +70,11 @@ class LocalLauncher:
                 raise RuntimeError("the launcher is closed")
             if self._idle[imports]:
                 return self._idle[imports].pop()
-            paths = [str(PACKAGE_ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
             supervisor = subprocess.Popen(
                 [sys.executable, "-m", "hpsearch.launchers.supervisor"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                env={**os.environ, **ENVIRONMENT, "PYTHONPATH": os.pathsep.join(paths)},
+                env={**os.environ, **ENVIRONMENT, **python_path()},
                 start_new_session=True,  # Ctrl-C is the controller's to handle
             )
             self._supervisors.append(supervisor)

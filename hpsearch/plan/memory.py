@@ -13,7 +13,7 @@ from hpsearch.core.layout import Layout
 from hpsearch.core.trainer import Trainer
 from hpsearch.core.units import ELEMENT_BYTES, GIB
 from hpsearch.plan.pieces import Pieces
-from hpsearch.plan.stages import Run, Stage, in_flight
+from hpsearch.plan.stages import Kinds, Stage, in_flight
 
 _ADAM_BYTES = 8
 
@@ -129,7 +129,7 @@ class _Rank:
         moments = in_flight(stage, min(micro_batches, 4 * layout.pp))
         return entry + max(sum(count * self._saved_by_chunk(chunk) for chunk, count in waiting) for waiting in moments)
 
-    def _saved_by_chunk(self, chunk: Run) -> float:
+    def _saved_by_chunk(self, chunk: Kinds) -> float:
         return self.pieces.saved(chunk, self.layout.act_ckpt_layers) + self.output
 
     def _moments_of(self, backward: _Backward) -> Iterator[_Moment]:

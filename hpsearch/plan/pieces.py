@@ -10,7 +10,7 @@ from hpsearch.models.architecture import Architecture
 from hpsearch.models.blocks import Block, Mlp
 from hpsearch.models.operations import Matmul, Operation, Pointwise, Slice
 from hpsearch.plan.kernels import Kernels, Pass
-from hpsearch.plan.stages import Run
+from hpsearch.plan.stages import Kinds
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class Pieces:
     loss_scratch: float
     updating: float  # seconds for the optimizer to update one parameter
     handling: float = 0.0  # and to cast it for use and copy its gradient out; modelled, that is in the trainer's speeds
-    _saved: dict[tuple[Run, int], float] = field(default_factory=dict, init=False, compare=False)
+    _saved: dict[tuple[Kinds, int], float] = field(default_factory=dict, init=False, compare=False)
 
-    def parameters(self, run: Run) -> float:
+    def parameters(self, run: Kinds) -> float:
         return sum(run.count(kind) * plain.parameters for kind, (plain, _) in enumerate(self.layers))
 
-    def seconds(self, run: Run) -> float:
+    def seconds(self, run: Kinds) -> float:
         return sum(run.count(kind) * plain.seconds for kind, (plain, _) in enumerate(self.layers))
 
     @cached_property
@@ -50,7 +50,7 @@ class Pieces:
         """In parameters."""
         return max(plain.parameters for plain, _ in self.layers)
 
-    def saved(self, run: Run, checkpointed: int) -> float:
+    def saved(self, run: Kinds, checkpointed: int) -> float:
         """By some layers, of which the first so many are checkpointed."""
         if (run, checkpointed) not in self._saved:
             passing = self.passing[run[0]] if run else 0

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from hpsearch.core.estimate import Memory, Time
+from hpsearch.core.estimate import Memory, Time, weighted_sum
 from hpsearch.core.generation import Generation, group_sizes
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
@@ -28,7 +28,7 @@ def forecast(job: Job, server: Server, generation: Generation, layout: Layout) -
     prefill, decode = replica.pass_time(decoding=False), replica.pass_time(decoding=True)
     memories = [replica.memory(stage) for stage in replica.stages]
     fullest = max(range(layout.pp), key=lambda stage: memories[stage].total)
-    time = _total([(1, prefill), (generation.output_len - 1, decode)])
+    time = weighted_sum([(1, prefill), (generation.output_len - 1, decode)])
     return Forecast(time, memories[fullest], fullest, sum(prefill), replica.cache_bytes(replica.stages[fullest]))
 
 
@@ -54,10 +54,12 @@ class _Replica:
         layers = [self._time(self._layer(kind, part, decoding), part) for kind in range(len(self.architecture.layers))]
         length = 1 if decoding else self.generation.input_len + self._has_encoder
         entry = self._time(_operations((self.architecture.embedding,), part, length), part)
-        leave = _total([(1, self._time(self._head(part), part)), (1, Time(host=self.server.host_us_per_token * 1e-6))])
+        leave = weighted_sum(
+            [(1, self._time(self._head(part), part)), (1, Time(host=self.server.host_us_per_token * 1e-6))]
+        )
         send = self._send(part.tokens(length) * self.job.model.hidden_size * part.element_bytes)
         stages = [
-            _total(
+            weighted_sum(
                 [
                     (stage.first, entry),
                     *((n, layers[kind]) for kind, n in _kinds(stage)),
@@ -67,7 +69,7 @@ class _Replica:
             )
             for stage in self.stages
         ]
-        through, busiest = _total((1, stage) for stage in stages), max(map(sum, stages))
+        through, busiest = weighted_sum((1, stage) for stage in stages), max(map(sum, stages))
         waiting = max(groups * busiest - sum(through), 0) if decoding else (groups - 1) * busiest
         return through._replace(bubble=waiting)
 
@@ -203,7 +205,3 @@ def _is_attention(operation: Operation) -> bool:
 def _kinds(stage: Stage) -> Iterable[tuple[int, int]]:
     """Each kind of layer that it holds, and how many of that."""
     return Counter(stage.chunks[0]).items()
-
-
-def _total(terms: Iterable[tuple[float, Time]]) -> Time:
-    return Time(*map(sum, zip(*([count * seconds for seconds in time] for count, time in terms), strict=True)))

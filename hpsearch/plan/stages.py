@@ -14,14 +14,14 @@ from hpsearch.models import architecture_of
 
 CHUNKS_WITHOUT_LAYERS = 2  # the embedding and the head can each fill one
 
-Run = tuple[int, ...]  # consecutive layers, each as the number of its kind
+Kinds = tuple[int, ...]  # consecutive layers, each as the number of its kind
 Tally = tuple[tuple[int, bool, int], ...]  # a kind of layer, whether it is checkpointed, and how many are so
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
     number: int
-    chunks: tuple[Run, ...]
+    chunks: tuple[Kinds, ...]
     first: bool
     last: bool
     layers: int
@@ -97,7 +97,7 @@ def balanced_runs(costs: Sequence[int], runs: int) -> list[int]:
 class Stages:
     """Those of one cut of a model."""
 
-    def __init__(self, kinds: Run, layout: Layout) -> None:
+    def __init__(self, kinds: Kinds, layout: Layout) -> None:
         pp, starts = layout.pp, accumulate(layout.stage_layers, initial=0)
         chunks = tuple(kinds[start:end] for start, end in pairwise(starts))
         self.each = [
@@ -114,7 +114,7 @@ class Stages:
 
 
 @lru_cache(maxsize=65536)
-def in_flight(stage: Stage, micro_batches: int) -> tuple[tuple[tuple[Run, int], ...], ...]:
+def in_flight(stage: Stage, micro_batches: int) -> tuple[tuple[tuple[Kinds, int], ...], ...]:
     """At each moment that can be the fullest: how many forward passes of each chunk await their backward pass."""
     chunks, pp, vp = stage.chunks, stage.pp, len(stage.chunks)
     if vp == 1:
@@ -123,7 +123,7 @@ def in_flight(stage: Stage, micro_batches: int) -> tuple[tuple[tuple[Run, int], 
     total = micro_batches * vp
     ahead = min((vp - 1) * pp + 2 * (pp - 1 - stage.number) + 1, total)
     waiting = dict.fromkeys(chunks, 0) | Counter(chunks[step // pp % vp] for step in range(ahead))
-    moments, swap = set[tuple[tuple[Run, int], ...]](), None
+    moments, swap = set[tuple[tuple[Kinds, int], ...]](), None
     for done in range(min(total - ahead, vp * pp)):  # the pattern repeats after one round of all chunks
         leaves, enters = chunks[vp - 1 - done // pp % vp], chunks[(done + ahead) // pp % vp]
         if (leaves, enters) != swap:  # until then, memory moved in a straight line

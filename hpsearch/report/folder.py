@@ -15,28 +15,21 @@ from hpsearch.core.request import Request
 
 
 class ResultsFolder:
+    """What both searches have. Each has its own files, under one root and one lock."""
+
+    candidates: Path
+    logs: Path
+    summary: Path
+    failures: Path
+    page_part: Path
+    of_winner: list[Path]  # what must not stay once there is none
+
     def __init__(self, request: Request) -> None:
-        self.root = root = request.folder
-        nodes = f"{request.job.hardware.num_nodes}nodes"
-        self.base_config = root / "base_cfg.yaml"
-        self.candidates = root / "candidates.csv"
-        self.scaling = root / "scaling.csv"
-        self.logs = root / "training_logs"
-        self.profiles = root / "profiles"
-        self.compiled = root / ".compiled"
-        self.summary = root / "final_result" / f"final_summary_{nodes}.csv"
-        self.failures = root / "final_result" / f"failed_jobs_{nodes}.csv"
-        self.optimal_config = root / "final_result" / f"optimal_config_{request.size_name}_{nodes}.yaml"
-        self.launch = root / "final_result" / "launch"
-        self.page = root / "final_result" / "report.html"
-        self._owners_file = root / ".owners.json"  # the fingerprint that wrote each output
+        self.root, self.final = request.folder, request.folder / "final_result"
+        self.launch, self.page = self.final / "launch", self.final / "report.html"
+        self._owners_file = self.root / ".owners.json"  # the fingerprint that wrote each output
         self._claiming = threading.Lock()
         self._earlier: Path | None = None
-
-    @property
-    def page_part(self) -> Path:
-        """What this search adds to the page."""
-        return self.summary.with_name(f".{self.summary.stem}.html")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -95,13 +88,30 @@ class ResultsFolder:
             return {}  # outputs of unknown origin are set aside, never overwritten
 
 
-class ServingFolder(ResultsFolder):
-    """The inference search's files, beside those of training."""
+class TrainingFolder(ResultsFolder):
+    def __init__(self, request: Request) -> None:
+        super().__init__(request)
+        root, final, nodes = self.root, self.final, f"{request.job.hardware.num_nodes}nodes"
+        self.base_config = root / "base_cfg.yaml"
+        self.candidates = root / "candidates.csv"
+        self.scaling = root / "scaling.csv"
+        self.logs = root / "training_logs"
+        self.profiles = root / "profiles"
+        self.compiled = root / ".compiled"
+        self.summary = final / f"final_summary_{nodes}.csv"
+        self.failures = final / f"failed_jobs_{nodes}.csv"
+        self.optimal_config = final / f"optimal_config_{request.size_name}_{nodes}.yaml"
+        self.page_part = final / ".training.html"  # of the latest search, as the launch files are
+        self.of_winner = [self.summary, self.optimal_config, self.launch, self.page_part]
 
+
+class ServingFolder(ResultsFolder):
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self.candidates = self.root / "inference_candidates.csv"
         self.logs = self.root / "inference_logs"
-        self.summary = self.summary.with_name("inference_summary.csv")
-        self.failures = self.summary.with_name("inference_failed_jobs.csv")
+        self.summary = self.final / "inference_summary.csv"
+        self.failures = self.final / "inference_failed_jobs.csv"
         self.serve_script = self.launch / "vllm.sh"
+        self.page_part = self.final / ".inference.html"
+        self.of_winner = [self.summary, self.serve_script, self.page_part]

@@ -1,57 +1,25 @@
-"""What the inference search prints, and its CSV files."""
+"""What the inference search says of its job, its trials and its ranking."""
 
-import statistics
 from collections.abc import Sequence
-from pathlib import Path
 
 from hpsearch.core.layout import Layout
-from hpsearch.core.result import Candidate, Result
+from hpsearch.core.result import Result
 from hpsearch.core.serving import (
-    Forecast,
     ServingRequest,
     Standing,
     are_tied,
+    first_token_of,
+    is_on_edge,
     latency_of,
     name_of,
     per_gpu,
-    replica_of,
     throughput_of,
 )
 from hpsearch.core.timing import spread
-from hpsearch.core.trial import Source, Status, Trial
-from hpsearch.core.units import GIB, counted, readable
-from hpsearch.report.csvfile import Row, write_csv
+from hpsearch.core.trial import Source, Trial
+from hpsearch.core.units import in_gib, in_ms, readable
 from hpsearch.report.terminal import figure, say, show_table
-
-_LAYOUT = ("TP", "PP", "BS")
-_LATENCY, _THROUGHPUT = "Latency [ms]", "Throughput per GPU [samples/sec/gpu]"
-_PREDICTED = ("Predicted Latency [ms]", "Predicted Peak Memory GiB", "Predicted KV Cache GiB")
-_FAILURES = (*_LAYOUT, "Stage Layers", "Status", "Error Message", _LATENCY, "Peak Memory GiB", *_PREDICTED)
-_CANDIDATES = (*_LAYOUT, "Stage Layers", "Status", "Reason", *_PREDICTED, f"Predicted {_THROUGHPUT}")
-
-
-def write_summary(path: Path, request: ServingRequest, standings: Sequence[Standing]) -> None:
-    rows = [_summary_row(request, standing, standings[0]) for standing in standings]
-    write_csv(path, list(rows[0]), rows)
-
-
-def write_failures(path: Path, request: ServingRequest, results: Sequence[Result]) -> None:
-    def row(result: Result) -> Row:
-        verdict = {"Status": result.status, "Error Message": result.message}
-        return {**_layout(result.layout), **verdict, **_figures(request, result)}
-
-    write_csv(path, (*_FAILURES, "Source", "Config Name"), map(row, results))
-
-
-def write_candidates(path: Path, candidates: Sequence[Candidate]) -> None:
-    def row(candidate: Candidate) -> Row:
-        layout, estimate = candidate.layout, candidate.estimate
-        cells = {**_layout(layout), "Status": candidate.status, "Reason": candidate.reason}
-        if not isinstance(estimate, Forecast):
-            return cells
-        return {**cells, **_predicted(estimate), f"Predicted {_THROUGHPUT}": per_gpu(layout, estimate.step_time)}
-
-    write_csv(path, _CANDIDATES, map(row, candidates))
+from hpsearch.report.wording import failed_rival, failure_of, show_ties, unfinished
 
 
 def show_request(request: ServingRequest) -> None:
@@ -74,9 +42,8 @@ def job_lines(request: ServingRequest) -> list[str]:
 
 def news(trial: Trial, result: Result | None) -> str:
     outcome = trial.outcome
-    verdict = result if result and outcome.status is Status.OK else outcome
-    if result is None or outcome.step_time is None or verdict.status is not Status.OK:
-        return f"{verdict.status}: {verdict.message[:200]}"
+    if (failure := failure_of(trial, result)) or result is None or outcome.step_time is None:
+        return str(failure)
     memory = f", {readable(result.peak_bytes)}" if result.peak_bytes else ""
     return f"{figure(outcome.step_time * 1000)} ms a batch{memory}{f', run {result.runs}' * (result.runs > 1)}"
 
@@ -86,9 +53,9 @@ def show_standings(request: ServingRequest, standings: Sequence[Standing]) -> No
     measured, ranked = winner.source is Source.MEASURED, [standing for standing in standings if standing.rank]
     for standing in ranked[: request.search_limits.top_n]:
         result, latency = standing.result, latency_of(standing.result)
-        first = _first_token(result)
+        first = first_token_of(result)
         noise = f" ±{spread(result.outcome.step_times) / latency:.0%}" if measured else ""
-        others = (_ms(first), _ms(request.generation.time_per_token(latency, first)), _gib(result.peak_bytes))
+        others = (in_ms(first), in_ms(request.generation.time_per_token(latency, first)), in_gib(result.peak_bytes))
         rows.append(
             [
                 f"{'=' * (result is not winner and are_tied(result, winner))}{standing.rank}",
@@ -99,11 +66,22 @@ def show_standings(request: ServingRequest, standings: Sequence[Standing]) -> No
             ]
         )
     latency_header = "ms/batch" if measured else "Est. ms"
-    show_table(["Rank", *_LAYOUT, latency_header, "Per s/GPU", "First ms", "ms/token", "GiB", "Frontier"], rows)
+    show_table(["Rank", "TP", "PP", "BS", latency_header, "Per s/GPU", "First ms", "ms/token", "GiB", "Frontier"], rows)
     speed = f"{figure(throughput_of(winner))} samples a second on each GPU"
     say(f"The best serving layout is {describe(winner)}, so {speed}.", "bold")
-    if ties := sum(are_tied(standing.result, winner) for standing in ranked[1:]):
-        say(f"It is tied with {counted(ties, 'other layout')}, marked =: the timings cannot tell them apart.")
+    show_ties(sum(are_tied(standing.result, winner) for standing in ranked[1:]))
+    say(provenance(request, winner.source))
+
+
+def doubts(request: ServingRequest, winner: Result, failed: Sequence[Result], untried: Sequence[Layout]) -> list[str]:
+    """Reasons why row 1 may not be the best. They go wherever it is named."""
+    found, expected = [], per_gpu(winner.layout, winner.estimate.step_time)
+    if is_on_edge(winner, request.latency_limit):
+        found.append("Row 1's latency is within the timings' noise of max_latency_ms, so some batches will miss it.")
+    broken = (result for result in failed if result.status.may_be_a_mishap)
+    if rival := next((one for one in broken if per_gpu(one.layout, one.estimate.step_time) > expected), None):
+        found.append(failed_rival(name_of(rival.layout), rival.status))
+    return found + [unfinished(name_of(layout)) for layout in untried[:1]]
 
 
 def describe(result: Result) -> str:
@@ -118,69 +96,3 @@ def provenance(request: ServingRequest, source: Source) -> str:
     engine = {"torch": "the built-in engine", "vllm": "vLLM's latency benchmark", "command": "your command"}
     where = "CPUs, which say nothing about a GPU" if device.kind == "cpu" else device.name
     return f"Latencies were measured with {engine[request.engine]}, on {where}."
-
-
-def _summary_row(request: ServingRequest, standing: Standing, first: Standing) -> Row:
-    """It starts with bignlp-hp-tool's five columns."""
-    result, generation = standing.result, request.generation
-    layout, times, first_token = result.layout, result.outcome.step_times, _first_token(result)
-    figures = _figures(request, result)
-    return {
-        **{column: _layout(layout)[column] for column in _LAYOUT},
-        _LATENCY: figures[_LATENCY],
-        _THROUGHPUT: throughput_of(result),
-        "Rank": standing.rank,
-        "Meets Limit": standing.rank is not None,
-        "Frontier": standing.on_frontier,
-        "Time to First Token [ms]": _ms(first_token),
-        "Time per Token [ms]": _ms(generation.time_per_token(latency_of(result), first_token)),
-        "Tokens per Second per GPU": throughput_of(result) * generation.output_len,
-        "Latency Std [ms]": _ms(spread(times)) if times else None,
-        "Timed Batches": len(times),
-        "Runs": result.runs if times else 0,
-        "Tied With Best": bool(standing.rank) and are_tied(result, first.result) if times else None,
-        "GPUs": layout.world_size,
-        "Nodes": replica_of(request.job, layout).hardware.num_nodes,
-        "Stage Layers": _layout(layout)["Stage Layers"],
-        "Input Length": generation.input_len,
-        "Output Length": generation.output_len,
-        "Data Type": request.job.precision,
-        "Engine": request.engine,
-        **figures,
-    }
-
-
-def _layout(layout: Layout) -> Row:
-    return {"TP": layout.tp, "PP": layout.pp, "BS": layout.mbs, "Stage Layers": "/".join(map(str, layout.stage_layers))}
-
-
-def _figures(request: ServingRequest, result: Result) -> Row:
-    assert isinstance(result.estimate, Forecast)
-    return {
-        _LATENCY: _ms(result.step_time),
-        "Peak Memory GiB": _gib(result.peak_bytes),
-        **_predicted(result.estimate),
-        "Config Name": request.config_name(name_of(result.layout)),
-        "Source": result.source,
-    }
-
-
-def _predicted(forecast: Forecast) -> Row:
-    figures = (_ms(forecast.step_time), _gib(forecast.memory.total), _gib(forecast.cache_bytes))
-    return dict(zip(_PREDICTED, figures, strict=True))
-
-
-def _first_token(result: Result) -> float | None:
-    """A measured row never borrows the predicted one."""
-    if result.source is Source.PREDICTED and isinstance(result.estimate, Forecast):
-        return result.estimate.first_token
-    times = result.outcome.first_token_times
-    return statistics.median(times) if times else None
-
-
-def _ms(seconds: float | None) -> float | None:
-    return None if seconds is None else seconds * 1000
-
-
-def _gib(size: float | None) -> float | None:
-    return None if size is None else size / GIB

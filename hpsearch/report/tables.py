@@ -10,7 +10,7 @@ from hpsearch.core.request import Request
 from hpsearch.core.result import Candidate, Result
 from hpsearch.core.timing import spread
 from hpsearch.core.trial import Source
-from hpsearch.core.units import GIB
+from hpsearch.core.units import GIB, in_gib
 from hpsearch.models import architecture_of
 from hpsearch.report.csvfile import write_csv
 from hpsearch.report.metrics import throughput
@@ -112,7 +112,7 @@ def _ranked(request: Request, rank: int, result: Result, best: Result) -> dict[s
         "Model TFLOPS Aggregate": speed.tflops,
         "MFU": speed.mfu,
         "Days to Train": speed.days,
-        "Peak Allocated GiB": _in_gib(result.outcome.allocated_bytes),
+        "Peak Allocated GiB": in_gib(result.outcome.allocated_bytes),
         "Device": gpu.name if gpu else job.hardware.device.name,
         "GPU Utilization %": gpu and gpu.utilization_percent,
         "GPU Power W": gpu and gpu.power_watts,
@@ -131,7 +131,7 @@ def _trial(request: Request, result: Result) -> dict[str, object]:
             "Timed Steps": len(times),
             "Runs": result.runs if times else None,
             "Extrapolated": result.outcome.extrapolated if times else None,
-            "Peak Memory GiB": _in_gib(result.peak_bytes),
+            "Peak Memory GiB": in_gib(result.peak_bytes),
             "Source": result.source,
             "Config Name": request.config_name(result.layout.name),
         }
@@ -158,7 +158,3 @@ def _layout(layout: Layout) -> dict[str, object]:
 
 def _predicted(estimate: Estimate | None) -> dict[str, object]:
     return dict(zip(_PREDICTED, (estimate.step_time, estimate.memory.total / GIB), strict=True)) if estimate else {}
-
-
-def _in_gib(size: float | None) -> float | None:
-    return None if size is None else size / GIB

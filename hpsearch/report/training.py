@@ -1,7 +1,6 @@
 """What a training search says of its job, its trials and its ranking."""
 
 import shlex
-from collections.abc import Sequence
 
 from hpsearch.core.layout import Layout
 from hpsearch.core.request import Request
@@ -13,6 +12,7 @@ from hpsearch.core.workload import OFFLOAD_ALL
 from hpsearch.models import architecture_of
 from hpsearch.report.metrics import throughput
 from hpsearch.report.terminal import figure, say, show_table
+from hpsearch.report.wording import failed_rival, failure_of, show_ties, unfinished
 
 LAYOUT_HEADERS = ("TP", "PP", "DP", "VP", "CP", "EP", "MBS", "Ckpt", "ZeRO", "Offload", "Chunk")
 _WHAT_RUNS = {
@@ -55,26 +55,26 @@ def describe_layout(layout: Layout) -> str:
     return f"{', '.join(knobs)}, micro-batch {layout.mbs}, ZeRO {layout.zero_stage} and {recomputed}"
 
 
-def show_job(request: Request, node_counts: Sequence[int] = ()) -> None:
-    heading, *lines = job_lines(request, node_counts)
+def show_job(request: Request) -> None:
+    heading, *lines = job_lines(request)
     say(heading, "bold")
     for line in (*lines, *request.notes):
         say(line)
 
 
-def job_lines(request: Request, node_counts: Sequence[int] = ()) -> list[str]:
+def job_lines(request: Request) -> list[str]:
     job, model = request.job, request.job.model
     parameters = architecture_of(model).num_parameters
     size = f"{parameters / 1e9:.3g}B" if parameters >= 1e9 else f"{parameters / 1e6:.3g}M"
     nodes = f"nodes of {job.hardware.gpus_per_node} x {job.hardware.device.name}"
     lines = [
-        f"{model.family}/{request.size_name} on {nodes if node_counts else job.hardware}",
+        f"{model.family}/{request.size_name} on {nodes if request.node_counts[1:] else job.hardware}",
         f"{size} parameters in {model.total_layers} layers of width {model.hidden_size}, in {job.precision}.",
         f"A step is {job.global_batch_size} sequences of {model.seq_length} tokens.",
     ]
     if (workload := job.workload) and not workload.is_pretraining:
         lines.append(f"The workload is {workload.objective}, {workload.method}, with {workload.optimizer}.")
-    if max(job.hardware.num_nodes, *node_counts, 1) > 1:
+    if max(job.hardware.num_nodes, *request.node_counts[1:], 1) > 1:
         network = job.hardware.device.network_gbps_per_node
         lines.append(f"The network is taken to be {network:g} Gb/s a node (hardware.network_gbps_per_node).")
     return lines
@@ -98,9 +98,8 @@ def news(trial: Trial, result: Result | None) -> str:
         return f"{figure(outcome.pieces.layer * 1000)} ms a layer"
     if outcome.status is Status.PRUNED:
         return f"{figure(outcome.step_time or 0)} s a step, pruned"
-    verdict = result if result and outcome.status is Status.OK else outcome
-    if result is None or verdict.status is not Status.OK:
-        return f"{verdict.status}: {verdict.message[:200]}"
+    if (failure := failure_of(trial, result)) or result is None:
+        return str(failure)
     if outcome.step_time is None:
         return f"fits, {readable(result.peak_bytes or 0)}"
     how = ", extrapolated" if outcome.extrapolated else f", run {result.runs}" if result.runs > 1 else ""
@@ -122,22 +121,19 @@ def show_ranking(request: Request, ranking: Ranking) -> None:
 
     winner = ranking.ranked[0]
     say(winner_sentence(request, ranking), "bold")
-    if measured and (ties := sum(result.ties_with(winner) for result in ranking.ranked[1:])):
-        say(f"It is tied with {counted(ties, 'other layout')}, marked =: the timings cannot tell them apart.")
-    if warning := rival_warning(ranking):
-        say(warning, "bold")
-    if winner.outcome.extrapolated:
-        say("Its time is extrapolated from shortened steps: raise the search's limit to measure whole ones.")
+    show_ties(sum(result.ties_with(winner) for result in ranking.ranked[1:]) * measured)
     say(what_was_observed(request, ranking))
 
 
-def rival_warning(ranking: Ranking) -> str | None:
-    to_beat = ranking.ranked[0].estimate.step_time
-    for result in ranking.failed:
-        if result.status.may_be_a_mishap and result.estimate.step_time < to_beat:
-            again = "To run it again, add trials.retry_failed=true."
-            return f"{result.layout.name} was predicted to be faster, but ended in {result.status}. {again}"
-    return None
+def doubts(ranking: Ranking, next_up: str | None) -> list[str]:
+    """Reasons why row 1 may not be the best. They go wherever it is named."""
+    winner, found = ranking.ranked[0], []
+    broken = (result for result in ranking.failed if result.status.may_be_a_mishap)
+    if rival := next((one for one in broken if one.estimate.step_time < winner.estimate.step_time), None):
+        found.append(failed_rival(rival.layout.name, rival.status))
+    if winner.outcome.extrapolated:
+        found.append("Row 1's time is extrapolated from shortened steps: raise the search's limit to time whole ones.")
+    return found + ([unfinished(next_up)] if next_up else [])
 
 
 def winner_sentence(request: Request, ranking: Ranking) -> str:

@@ -8,11 +8,9 @@ from hpsearch.core.trial import Order, Status
 from hpsearch.plan.planner import Plan
 from hpsearch.search.guide.choice import Guide
 from hpsearch.search.guide.options import Option, Sighting, options_of
-from hpsearch.search.ranking import fastest_first
+from hpsearch.search.ranking import MOST_FINALISTS, MOST_RUNS, fastest_first
 
 _CLEARLY_BEHIND = 1.2
-_MOST_FINALISTS = 3
-_MOST_RUNS = 3  # finalists that this many runs each cannot tell apart are tied
 
 
 class Guided:
@@ -70,6 +68,6 @@ def _final(ranked: Sequence[Result]) -> list[Order]:
     def whole_runs(result: Result) -> int:
         return 0 if result.outcome.extrapolated else result.runs
 
-    finalists = [result for result in ranked[:_MOST_FINALISTS] if result.ties_with(ranked[0])]
-    due = [result for result in finalists if whole_runs(result) < (_MOST_RUNS if len(finalists) > 1 else 1)]
+    finalists = [result for result in ranked[:MOST_FINALISTS] if result.ties_with(ranked[0])]
+    due = [result for result in finalists if whole_runs(result) < (MOST_RUNS if len(finalists) > 1 else 1)]
     return [Order(min(due, key=lambda result: (whole_runs(result), result.layout)).layout)] if due else []

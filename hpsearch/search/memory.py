@@ -9,8 +9,6 @@ from hpsearch.core.result import Result
 from hpsearch.core.trial import Status
 from hpsearch.plan.planner import Plan, base_of
 
-TOO_LARGE = (Status.OOM, Status.NO_HEADROOM)
-
 
 class ScaledMemory:
     """The cost model's memory, scaled by what was seen: of the same layout if it was tried, else of all."""
@@ -25,7 +23,7 @@ class ScaledMemory:
     def fits(self, layout: Layout) -> bool:
         siblings = self._tried.get(base_of(layout), [])
         for sibling in siblings:
-            if sibling.status in TOO_LARGE and sibling.layout.act_ckpt_layers >= layout.act_ckpt_layers:
+            if sibling.status.is_too_large and sibling.layout.act_ckpt_layers >= layout.act_ckpt_layers:
                 return False
             if sibling.status is Status.OK and sibling.layout.act_ckpt_layers <= layout.act_ckpt_layers:
                 return True

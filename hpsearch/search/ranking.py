@@ -14,6 +14,8 @@ from hpsearch.core.timing import standard_error
 from hpsearch.core.trial import Outcome, Source, Status, Trial
 from hpsearch.plan.planner import Plan, base_of
 
+MOST_FINALISTS = 3
+MOST_RUNS = 3  # finalists that this many runs each cannot tell apart are tied
 _EXTRAPOLATION_ERROR = 0.02
 _TIMED = (Status.OK, Status.PRUNED)
 

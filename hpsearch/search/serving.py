@@ -7,17 +7,14 @@ from dataclasses import dataclass
 
 from hpsearch.core.layout import Layout
 from hpsearch.core.result import Result
-from hpsearch.core.serving import Standing, are_tied, latency_of, per_gpu, throughput_of
+from hpsearch.core.serving import Standing, are_tied, is_on_edge, latency_of, per_gpu, throughput_of
 from hpsearch.core.trial import Order, Outcome, Source, Status, Trial
 from hpsearch.plan.serving import ServingPlan
-from hpsearch.search.memory import TOO_LARGE
-from hpsearch.search.ranking import judge_all
+from hpsearch.search.ranking import MOST_FINALISTS, MOST_RUNS, judge_all
 
 # By what factor a layout may be faster than is believed: before any trial, after those of another TP and PP, and
 # after one of its own TP and PP, for each doubling between the two batches.
 _DOUBT_UNTIMED, _DOUBT_ELSEWHERE, _DOUBT_PER_DOUBLING = 2.0, 1.6, 1.2
-_MOST_FINALISTS = 3
-_MOST_RUNS = 3
 
 
 @dataclass(frozen=True)
@@ -44,6 +41,7 @@ class Serving:
     max_latency: float
     top_n: int
     exhaustive: bool = False
+    fills_memory: bool = False  # a server may take all the cache that it can get, so that a high peak says nothing
 
     @property
     def when_done(self) -> str:
@@ -65,7 +63,8 @@ class Serving:
         tried = {result.layout for result in results}
         untried = [layout for layout in self.plan.valid if layout not in tried and self._may_run(layout, results)]
         beliefs = sorted((self._belief(layout, results) for layout in untried), key=lambda one: -one.throughput)
-        return [Order(layout) for layout in self._new(beliefs, results) or self._again(results)]
+        wanted = (_after_an_error(layout, untried, results) for layout in self._new(beliefs, results))
+        return [Order(layout) for layout in list(dict.fromkeys(wanted)) or self._again(results)]
 
     def _new(self, beliefs: Sequence[_Belief], results: Sequence[Result]) -> list[Layout]:
         """Those that may win; or else the quickest, for the frontier's other end; or else those that fill the table."""
@@ -87,19 +86,20 @@ class Serving:
         """Where noise could decide row 1: among its ties, or as to which side of the limit a contender is on."""
         ranked = _within(results, self.max_latency)
         best = throughput_of(ranked[0]) if ranked else 0
-        tied = [result for result in ranked[:_MOST_FINALISTS] if are_tied(result, ranked[0])]
+        tied = [result for result in ranked[:MOST_FINALISTS] if are_tied(result, ranked[0])]
         on_edge = [one for one in _ran(results) if throughput_of(one) >= best and is_on_edge(one, self.max_latency)]
-        due = [result for result in (*(tied if tied[1:] else ()), *on_edge) if result.runs < _MOST_RUNS]
+        due = [result for result in (*(tied if tied[1:] else ()), *on_edge) if result.runs < MOST_RUNS]
         return [min(due, key=lambda result: (result.runs, result.layout)).layout] if due else []
 
     def _may_run(self, layout: Layout, results: Sequence[Result]) -> bool:
         """A batch does not fit where a smaller one did not. Otherwise, the forecast as scaled by the nearest peak."""
         siblings = _siblings(layout, results)
-        if siblings and all(one.status.may_be_a_mishap for one in siblings) and not self._is_smallest(layout):
-            return False  # until the smallest batch shows that this TP and PP can run at all
-        if any(one.status in TOO_LARGE and one.layout.mbs < layout.mbs for one in siblings):
+        if siblings[1:] and all(one.status.may_be_a_mishap for one in siblings):
+            return False  # this TP and PP cannot run at all
+        if any(one.status.is_too_large and one.layout.mbs < layout.mbs for one in siblings):
             return False
         ratio = next((one.peak_bytes / one.estimate.memory.total for one in siblings if one.peak_bytes), 1)
+        ratio = 1 if self.fills_memory else ratio
         return self.plan.memory_verdict(self.plan.estimate(layout).memory.total * ratio)[0] is Status.OK
 
     def _is_smallest(self, layout: Layout) -> bool:
@@ -139,8 +139,12 @@ def standings(results: Iterable[Result], max_latency: float) -> list[Standing]:
     return [Standing(result, rank, result.layout in frontier) for rank, result in (*ranked, *late)]
 
 
-def is_on_edge(result: Result, max_latency: float) -> bool:
-    return abs(latency_of(result) - max_latency) < 2 * result.time_error
+def _after_an_error(layout: Layout, untried: Sequence[Layout], results: Sequence[Result]) -> Layout:
+    """The smallest batch is the cheapest way to learn whether this TP and PP can run."""
+    siblings = _siblings(layout, results)
+    if not siblings or not all(one.status.may_be_a_mishap for one in siblings):
+        return layout
+    return min(one for one in untried if (one.tp, one.pp) == (layout.tp, layout.pp))
 
 
 def _ran(results: Iterable[Result]) -> list[Result]:

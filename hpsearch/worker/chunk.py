@@ -75,6 +75,11 @@ class Chunk(nn.Module):
         return whole
 
     @classmethod
+    def build_stock(cls, model: ModelSpec, config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+        """As a user's own script would have it."""
+        return cls.stock_class._from_config(config, dtype=dtype)
+
+    @classmethod
     def adapt(cls, whole: Any, spec: TrialSpec) -> None:
         """Changes what would stand in the way of sharding."""
 

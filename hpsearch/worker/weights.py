@@ -8,7 +8,7 @@ import torch
 from hpsearch.worker.chunk import Chunk, local
 from hpsearch.worker.optimizer import shard_coordinates
 
-_WEIGHT_STD = 0.02
+WEIGHT_STD = 0.02
 
 
 @torch.no_grad()
@@ -28,6 +28,6 @@ def materialize(
         if parameter.ndim > 1:
             twin = "tied" if any(parameter is table for table in tied) else name
             seed = zlib.crc32(f"{twin}{position(name, parameter)}".encode())
-            shard.normal_(std=_WEIGHT_STD, generator=torch.Generator(device).manual_seed(seed))
+            shard.normal_(std=WEIGHT_STD, generator=torch.Generator(device).manual_seed(seed))
         else:
             shard.fill_(0.0 if name.endswith("bias") else 1.0)

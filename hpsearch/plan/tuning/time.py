@@ -1,8 +1,6 @@
 """How long a fine-tuning step takes, from the times of plain training's pieces."""
 
-from collections.abc import Iterable
-
-from hpsearch.core.estimate import Time
+from hpsearch.core.estimate import Time, weighted_sum
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.trainer import Trainer
@@ -42,10 +40,12 @@ class TuningClock:
         if workload.generates:
             head_share = workload.max_new_tokens / self._job.model.seq_length
         plain = [pieces.layers[kind][0].time for kind in kinds]
-        forward = _sum((_FORWARD, time) for time in (pieces.embedding.time, *plain))
-        forward = _sum([(1, forward), (_FORWARD * head_share, pieces.head.time)])
-        training = _sum([*((_FORWARD, time) for time in plain[:lowest]), *((1, time) for time in layers[lowest:])])
-        training = _sum([(1, training), (1, pieces.embedding.time), (head_share, pieces.head.time)])
+        forward = weighted_sum((_FORWARD, time) for time in (pieces.embedding.time, *plain))
+        forward = weighted_sum([(1, forward), (_FORWARD * head_share, pieces.head.time)])
+        training = weighted_sum(
+            [*((_FORWARD, time) for time in plain[:lowest]), *((1, time) for time in layers[lowest:])]
+        )
+        training = weighted_sum([(1, training), (1, pieces.embedding.time), (head_share, pieces.head.time)])
         if workload.method != "full":  # of a product's three passes, the one for its weights falls away
             adapters = sum(len(adapted(self._architecture.layers[kind], workload.lora_targets)) for kind in kinds)
             launching = adapters * _KERNELS_PER_ADAPTER * self._trainer.host_us_per_kernel * 1e-6
@@ -55,7 +55,7 @@ class TuningClock:
                 host=self._kernels.waiting_for_host(sum(training) - training.host, training.host + launching),
             )
         forwards = {"dpo": 1.0, "grpo": 1.0, "ppo": 3 / workload.ppo_epochs}.get(workload.objective, 0)  # prefill too
-        work = _sum([(count, training), (count * forwards, forward), (1, self._generating(layout))])
+        work = weighted_sum([(count, training), (count * forwards, forward), (1, self._generating(layout))])
         return work._replace(
             dp_traffic=self._traffic(layout, count, sum(training)), optimizer=self._updating(layout, pieces, count)
         )
@@ -112,8 +112,3 @@ class TuningClock:
         moved = ((micro_batches + 1) * counts.trained + fetched) / shards * self._element
         on_host = counts.trained / shards * hardware.gpus_per_node / _HOST_PARAMETERS_PER_S
         return overhead + moved / _HOST_LINK_BYTES_PER_S + on_host
-
-
-def _sum(weighted: Iterable[tuple[float, Time]]) -> Time:
-    rows = [[weight * part for part in time] for weight, time in weighted]
-    return Time(*map(sum, zip(*rows, strict=True)))

@@ -2,15 +2,14 @@
 
 from hpsearch.core.files import write_atomically
 from hpsearch.core.request import Request
-from hpsearch.report.folder import ResultsFolder, ServingFolder
+from hpsearch.report.folder import ServingFolder, TrainingFolder
 from hpsearch.report.page.rendering import render
 
 
-def write_page(training: Request) -> None:
-    folders = (ResultsFolder(training), ServingFolder(training))
-    parts = [one.page_part.read_text("utf-8") for one in folders if one.page_part.exists() and one.summary.exists()]
-    if parts:
-        title = f"{training.job.model.family}/{training.size_name}"
-        write_atomically(folders[0].page, render("report", title=title, parts=parts))
+def write_page(request: Request) -> None:
+    training, serving = TrainingFolder(request), ServingFolder(request)
+    if parts := [path.read_text("utf-8") for path in (training.page_part, serving.page_part) if path.exists()]:
+        title = f"{request.job.model.family}/{request.size_name}"
+        write_atomically(training.page, render("report", title=title, parts=parts))
     else:
-        folders[0].set_aside([folders[0].page])
+        training.page.unlink(missing_ok=True)

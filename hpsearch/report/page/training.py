@@ -13,16 +13,16 @@ from hpsearch.core.trial import Source, Status, Trial
 from hpsearch.core.units import GIB, counted
 from hpsearch.report.breakdown import label_of
 from hpsearch.report.csvfile import read_rows
-from hpsearch.report.folder import ResultsFolder
+from hpsearch.report.folder import TrainingFolder
+from hpsearch.report.metrics import GRID_SECONDS, GRID_STEPS, START_SECONDS
 from hpsearch.report.page.charts import Chart, Line, Point, kind_of, limit_line, scatter
 from hpsearch.report.page.rendering import render
 from hpsearch.report.terminal import figure
-from hpsearch.report.training import job_lines, rival_warning, what_was_observed, winner_sentence
+from hpsearch.report.training import job_lines, what_was_observed, winner_sentence
 
 _KNOBS = ("TP", "PP", "DP", "VP", "CP", "EP", "MBS", "Act Ckpt Layers", "ZeRO Stage", "Offload", "Rollout Chunk")
 _WHEN_IDLE = {"VP": "1", "CP": "1", "EP": "1", "Offload": "0", "Rollout Chunk": ""}
 _MOST_BREAKDOWNS, _MOST_REASONS = 5, 12
-_GRID_STEPS, _GRID_SECONDS, _START_SECONDS = 50, 20 * 60, 60  # bignlp-hp-tool's trials, and a cluster's start-up
 
 
 @dataclass(frozen=True)
@@ -33,25 +33,22 @@ class Breakdown:
 
 
 def write_training_part(
-    folder: ResultsFolder,
+    folder: TrainingFolder,
     request: Request,
     ranking: Ranking,
     candidates: Sequence[Candidate],
     trials: Sequence[Trial],
     launch: str | None,
-    is_finished: bool,
+    doubts: Sequence[str],
 ) -> None:
     """After the summary, whose figures it shows."""
     ranked, capacity = read_rows(folder.summary), request.job.hardware.device.memory_bytes / GIB
-    unfinished = None if is_finished else "A limit ended this search early, so row 1 may change."
     part = render(
         "training",
-        job=job_lines(request),
+        job=[*job_lines(request), *request.notes],
         winner=winner_sentence(request, ranking),
-        evidence=[
-            *what_was_observed(request, ranking).splitlines(),
-            *filter(None, [rival_warning(ranking), unfinished]),
-        ],
+        evidence=what_was_observed(request, ranking),
+        doubts=doubts,
         launch=launch,
         cost=_cost(request, ranking, candidates, trials),
         ranked=ranked,
@@ -61,7 +58,7 @@ def write_training_part(
         limit_gib=capacity * (1 - request.space.memory_headroom),
         breakdowns=[_breakdown(result) for result in ranking.ranked[:_MOST_BREAKDOWNS]],
         accuracy_chart=ranking.source is Source.MEASURED and _predicted_against_measured(ranking),
-        failed=ranking.failed,
+        failed=[(result.layout.name, result) for result in ranking.failed],
         refusals=_refusals(candidates),
     )
     write_atomically(folder.page_part, part)
@@ -116,12 +113,12 @@ def _cost(request: Request, ranking: Ranking, candidates: Sequence[Candidate], t
     timed = [result for result in ranking.ranked if result.source in (Source.MEASURED, Source.PROFILED)]
     scale = statistics.median([(result.step_time or 0) / result.estimate.step_time for result in timed] or [1])
     steps = [row.estimate.step_time * scale for row in candidates if row.estimate and row.status is Status.OK]
-    grid = sum(_START_SECONDS * (not on_cpu) + min(_GRID_STEPS * step, _GRID_SECONDS) for step in steps)
+    grid = sum(START_SECONDS * (not on_cpu) + min(GRID_STEPS * step, GRID_SECONDS) for step in steps)
     ours = f"This search ran {counted(len(trials), 'trial')}" + (
         f", for {figure(spent)} {unit}." if spent else ", on no GPU."
     )
     return (
-        f"{ours if trials else 'This search ran nothing.'} A full grid, with {_GRID_STEPS} steps of each of the "
+        f"{ours if trials else 'This search ran nothing.'} A full grid, with {GRID_STEPS} steps of each of the "
         f"{counted(len(steps), 'layout')} predicted to fit, would take an estimated "
         f"{figure(grid * hardware.world_size / seconds_in_unit)} {unit}."
     )

@@ -8,26 +8,27 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
 from hpsearch.core.files import tail
+from hpsearch.core.layout import Layout
 from hpsearch.core.request import Request, Tracker
 from hpsearch.core.secrets import mask_in_file, secret_values
 from hpsearch.core.trial import Source, Trial
 from hpsearch.core.units import GIB
-from hpsearch.launchers.launch import PACKAGE_ROOT
+from hpsearch.launchers.launch import python_path
 from hpsearch.report.terminal import say
 
 PARTING_SECONDS = 30  # for all of them to send what is left
 
 
 class Trackers:
-    def __init__(self, request: Request, source: Source) -> None:
-        self._request, self._source = request, source
+    def __init__(self, request: Request, source: Source, name: Callable[[Layout], str]) -> None:
+        self._request, self._source, self._name = request, source, name
         self._clients: list[_Client] = []
 
     def __enter__(self) -> Self:
@@ -57,7 +58,7 @@ class Trackers:
         self._send(
             {
                 "number": number,
-                "name": trial.layout.name,
+                "name": self._name(trial.layout),
                 "status": outcome.status,
                 "layout": {knob: value for knob, value in asdict(trial.layout).items() if knob != "stage_layers"},
                 "step_times": outcome.step_times,
@@ -79,14 +80,13 @@ class _Client:
         folder.mkdir(parents=True, exist_ok=True)
         self._tracker, self._log = tracker, folder / f"{tracker.name}.log"
         self._events: queue.SimpleQueue[Mapping[str, Any] | None] = queue.SimpleQueue()
-        paths = os.pathsep.join([str(PACKAGE_ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", f"{__name__}.{tracker.name}"],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=os.environ | tracker.environment | {"PYTHONPATH": paths},
+                env=os.environ | tracker.environment | python_path(),
                 start_new_session=True,
             )
         threading.Thread(target=self._feed, daemon=True).start()

@@ -6,7 +6,7 @@ import numpy as np
 
 from hpsearch.search.guide.memory import MemoryBelief
 from hpsearch.search.guide.options import Option, Sighting
-from hpsearch.search.guide.time import Array, Forecast, TimeBelief
+from hpsearch.search.guide.time import Array, Outlook, TimeBelief
 
 _WORTH_A_TRIAL = 0.008  # the least share of the step time that a trial must be expected to save
 _TIMINGS_TO_TRUST = 4  # with fewer, the beliefs are mostly untested, so a smaller saving is enough
@@ -32,16 +32,16 @@ class Guide:
 
     def choose(self, sightings: Sequence[Sighting], best: Sighting | None) -> int | None:
         """The untried option with the largest expected saving: its chance to fit, times what it gains if it does."""
-        chances, forecasts = self._memory.chances(sightings), self._time.forecasts(sightings)
+        chances, outlooks = self._memory.chances(sightings), self._time.outlooks(sightings)
         self._rule_out(chances, sightings, anything_ran=best is not None)
         if best and best.seconds:
-            savings = chances * _expected_gain(forecasts, np.log(best.seconds))
+            savings = chances * _expected_gain(outlooks, np.log(best.seconds))
             trust = min(sum(bool(sighting.seconds) for sighting in sightings) / _TIMINGS_TO_TRUST, 1)
             worth_it = savings.max() > _WORTH_A_TRIAL * trust**2
             return int(savings.argmax()) if worth_it else self._leader_with_less_checkpointing(best.option, chances)
         if chances.max() < _HOPELESS:
             return self._last_resort(sightings)
-        mean = np.sum([forecast.weight * forecast.mean for forecast in forecasts], axis=0)
+        mean = np.sum([outlook.weight * outlook.mean for outlook in outlooks], axis=0)
         fallback = mean[chances >= chances.max() / 2].min()
         return int((chances * (fallback + _FIRST_STAKE - mean)).argmax())
 
@@ -72,9 +72,9 @@ class Guide:
         return int(leaner[predicted[leaner].argmin()]) if len(leaner) else None
 
 
-def _expected_gain(forecasts: Sequence[Forecast], to_beat: float) -> Array:
-    gain = np.zeros_like(forecasts[0].mean)
-    for weight, mean, deviation in forecasts:
+def _expected_gain(outlooks: Sequence[Outlook], to_beat: float) -> Array:
+    gain = np.zeros_like(outlooks[0].mean)
+    for weight, mean, deviation in outlooks:
         # The logistic stand-in for a normal distribution: close to it, with a tail that allows for surprises.
         scale = 0.58 * deviation
         gain += weight * scale * np.logaddexp(0, (to_beat - mean) / scale)

@@ -40,7 +40,7 @@ _RUN_TO_RUN = 0.01
 _ROUGHNESS = {0.5: 0.3, 1.0: 0.4, 2.0: 0.2, 4.0: 0.1}  # a factor on those doubts, and its chance before any trial
 
 
-class Forecast(NamedTuple):
+class Outlook(NamedTuple):
     """Of the logarithm of each option's step time, if the cost model is of one roughness."""
 
     weight: float
@@ -57,7 +57,7 @@ class TimeBelief:
         self._knobs = np.array([[getattr(option.layout, knob) for knob in knobs] for option in options])
         self._variance = (self._shares**2).sum(axis=1) + len(knobs) * _KNOB_DOUBT**2 + _OWN_DOUBT**2
 
-    def forecasts(self, sightings: Sequence[Sighting]) -> list[Forecast]:
+    def outlooks(self, sightings: Sequence[Sighting]) -> list[Outlook]:
         timed = [sighting for sighting in sightings if sighting.seconds]
         seen = [sighting.option for sighting in timed]
         errors = np.log([sighting.seconds or 0 for sighting in timed]) - self.predicted[seen]
@@ -66,7 +66,7 @@ class TimeBelief:
         alike = self._shares @ self._shares[seen].T
         alike += _KNOB_DOUBT**2 * agreement.sum(axis=2) + _OWN_DOUBT**2 * agreement.all(axis=2)
 
-        forecasts = []
+        outlooks = []
         for roughness, chance in _ROUGHNESS.items():
             with_seen = _OVERALL_DOUBT**2 + roughness**2 * alike
             inverse = np.linalg.inv(with_seen[seen] + noise)
@@ -75,6 +75,6 @@ class TimeBelief:
             evidence = np.log(chance) + (np.linalg.slogdet(inverse)[1] - errors @ inverse @ errors) / 2
             if not timed:  # a factor on every option alike is no reason to prefer one
                 variance = variance - _OVERALL_DOUBT**2
-            forecasts.append(Forecast(evidence, self.predicted + pull @ errors, np.sqrt(variance.clip(min=1e-10))))
-        weights = np.exp(np.array([forecast.weight for forecast in forecasts]) - max(f.weight for f in forecasts))
-        return [forecast._replace(weight=w) for forecast, w in zip(forecasts, weights / weights.sum(), strict=True)]
+            outlooks.append(Outlook(evidence, self.predicted + pull @ errors, np.sqrt(variance.clip(min=1e-10))))
+        weights = np.exp(np.array([outlook.weight for outlook in outlooks]) - max(f.weight for f in outlooks))
+        return [outlook._replace(weight=w) for outlook, w in zip(outlooks, weights / weights.sum(), strict=True)]

@@ -26,6 +26,11 @@ class Other(Chunk):
         assert spec.model.inspected
         return build_without_weights(cls.config(spec.model), spec.model.inspected.code_from is not None)
 
+    @classmethod
+    def build_stock(cls, model: ModelSpec, config: PreTrainedConfig, dtype: torch.dtype) -> Any:
+        trusted = bool(model.inspected and model.inspected.code_from)
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=trusted, dtype=dtype)
+
     def __init__(self, whole: PreTrainedModel, spec: TrialSpec, span: Span, device: torch.device) -> None:
         if not (span.first and span.last):
             raise ValueError(f"{spec.model.family} cannot be cut into pieces: use trials.mode=trace or full")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import LogitsProcessorList
 
 from hpsearch.core.generation import Generation, group_sizes
@@ -56,12 +56,13 @@ class Replica:
         chunk = self.chunk.eval()
         for parameter in chunk.parameters():
             parameter.data = parameter.data.to(self._dtype)
-        is_tied = self._spec.model.tied_embeddings and len(chunk.tables) == 2
-        if is_tied:
-            chunk.tables[1].register_parameter("weight", None)
+        tables = self._tables()
+        is_tied = self._spec.model.tied_embeddings and len(tables) == 2
+        if is_tied:  # or giving memory to each would untie them
+            tables[1].register_parameter("weight", None)
         materialize(chunk, self._device, lambda name, _: self.shares.get(name.rpartition(".")[0]))
         if is_tied:
-            chunk.tables[1].weight = chunk.tables[0].weight
+            tables[1].weight = tables[0].weight
 
     @torch.no_grad()
     def generate(self, prompts: Tensor, on_token: OnToken) -> Tensor | None:
@@ -85,6 +86,9 @@ class Replica:
         layers[self._stage] = len(self.chunk.layers)
         pp, batch = self._last + 1, self._seen_batch
         return replace(self._spec.layout, tp=self._tp, pp=pp, mbs=batch, stage_layers=tuple(layers))
+
+    def _tables(self) -> list[nn.Module]:
+        return self.chunk.tables
 
     def _advance(self, group: _Group, number: int) -> None:
         chunk = self.chunk
@@ -147,6 +151,10 @@ class Replica:
 
 class WholeReplica(Replica):
     """A model of no known family generates on one rank, by transformers' own loop and with its own kind of cache."""
+
+    def _tables(self) -> list[nn.Module]:
+        whole: Any = self.chunk.whole
+        return [whole.get_input_embeddings(), whole.get_output_embeddings()]
 
     @torch.no_grad()
     def generate(self, prompts: Tensor, on_token: OnToken) -> Tensor | None:

@@ -1,5 +1,7 @@
 """Builds a transformers model with random weights, as its checkpoint would have been loaded for fine-tuning."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,8 +11,7 @@ from hpsearch.core.tuning_spec import TuningSpec
 from hpsearch.core.workload import Workload
 from hpsearch.worker.devices import DTYPES
 from hpsearch.worker.families import family_of, transformers_config
-
-_WEIGHT_STD = 0.02
+from hpsearch.worker.weights import WEIGHT_STD
 
 
 def build_model(spec: TuningSpec, device: torch.device) -> Any:
@@ -37,16 +38,17 @@ def build_base(spec: TuningSpec, device: torch.device, trained: bool) -> Any:
         config.decoder_start_token_id = 0
     # DeepSpeed keeps master weights of its own.
     is_wide = trained and workload.master_weights and not spec.deepspeed_config
-    dtype, stock = torch.float32 if is_wide else DTYPES[trial.precision], family_of(trial.model).stock_class
+    dtype = torch.float32 if is_wide else DTYPES[trial.precision]
+    build = partial(family_of(trial.model).build_stock, trial.model, config, dtype)
     torch.manual_seed(0)
     if workload.is_quantised:
-        return _quantised(stock, config, workload, dtype, device)
+        return _quantised(build, workload, dtype, device)
     # A model that is to be sharded may not fit one device. Under ZeRO 3, DeepSpeed shards it as it is built.
     with torch.device("cpu") if trial.layout.zero_stage or trial.layout.tp > 1 else device:
-        return stock._from_config(config, dtype=dtype)
+        return build()
 
 
-def _quantised(stock: Any, config: Any, workload: Workload, dtype: torch.dtype, device: torch.device) -> Any:
+def _quantised(build: Callable[[], Any], workload: Workload, dtype: torch.dtype, device: torch.device) -> Any:
     """A weight at a time, since the whole model in 16 bits is what does not fit."""
     from accelerate import init_empty_weights
     from transformers import BitsAndBytesConfig
@@ -61,13 +63,13 @@ def _quantised(stock: Any, config: Any, workload: Workload, dtype: torch.dtype, 
         bnb_4bit_compute_dtype=dtype,
     )
     with init_empty_weights():
-        model = stock._from_config(config, dtype=dtype)
+        model = build()
     head = next(name for name, module in model.named_modules() if module is model.get_output_embeddings())
     replace_with_bnb_linear(model, [head], settings)
     for module in model.modules():
         for name, empty in list(module.named_parameters(recurse=False)):
             values = torch.full(empty.shape, float(name != "bias"), dtype=dtype)
-            values = values.normal_(std=_WEIGHT_STD) if empty.ndim > 1 else values
+            values = values.normal_(std=WEIGHT_STD) if empty.ndim > 1 else values
             if type(empty) is nn.Parameter:
                 setattr(module, name, nn.Parameter(values.to(device), requires_grad=False))
             else:  # bitsandbytes quantises a weight as it moves

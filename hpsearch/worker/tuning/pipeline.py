@@ -14,8 +14,7 @@ from hpsearch.worker.chunk import Span, loss_of
 from hpsearch.worker.families import family_of
 from hpsearch.worker.optimizer import LEARNING_RATE, MAX_GRADIENT_NORM
 from hpsearch.worker.tuning.data import token_rows
-
-_WEIGHT_STD = 0.02
+from hpsearch.worker.weights import WEIGHT_STD
 
 
 class Stage(nn.Module):
@@ -31,7 +30,7 @@ class Stage(nn.Module):
             for name, values in buffers.items():
                 chunk.get_buffer(name).copy_(values)
             for name, weight in chunk.named_parameters():  # DeepSpeed makes the replicas and the tied tables equal
-                weight.normal_(std=_WEIGHT_STD) if weight.ndim > 1 else weight.fill_(not name.endswith("bias"))
+                weight.normal_(std=WEIGHT_STD) if weight.ndim > 1 else weight.fill_(not name.endswith("bias"))
         for path in list(chunk.layer_paths.values())[: trial.layout.act_ckpt_layers]:
             chunk.set_submodule(path, checkpoint_wrapper(chunk.get_submodule(path)))
 

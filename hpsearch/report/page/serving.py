@@ -1,9 +1,9 @@
 """The inference search's part of the page."""
 
-import math
 from collections.abc import Sequence
 
 from hpsearch.core.files import write_atomically
+from hpsearch.core.result import Result
 from hpsearch.core.serving import ServingRequest, Standing, latency_of, name_of, throughput_of
 from hpsearch.report import serving
 from hpsearch.report.csvfile import read_rows
@@ -12,17 +12,25 @@ from hpsearch.report.page.charts import Chart, Line, Point, kind_of, limit_line,
 from hpsearch.report.page.rendering import render
 
 
-def write_inference_part(folder: ServingFolder, request: ServingRequest, standings: Sequence[Standing]) -> None:
+def write_serving_part(
+    folder: ServingFolder,
+    request: ServingRequest,
+    standings: Sequence[Standing],
+    failed: Sequence[Result],
+    doubts: Sequence[str],
+) -> None:
     """After the summary, whose figures it shows."""
     first = standings[0]
     verdict = "The best serving layout is" if first.rank else "No layout meets the latency limit. The closest is"
     part = render(
-        "inference",
+        "serving",
+        doubts=doubts,
+        failed=[(name_of(result.layout), result) for result in failed],
         job=[*serving.job_lines(request), *request.notes],
         winner=f"{verdict} {serving.describe(first.result)}.",
         evidence=serving.provenance(request, first.result.source),
         rows=read_rows(folder.summary),
-        frontier=_frontier(standings, request.max_latency or math.inf),
+        frontier=_frontier(standings, request.latency_limit),
     )
     write_atomically(folder.page_part, part)
 

@@ -2,58 +2,61 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from hpsearch.actions.calibrate import with_own_rates
-from hpsearch.actions.trials import Trials, engine_identity, open_store, submits_jobs, why_every_trial_failed
+from hpsearch.actions.export import write_serve_script
+from hpsearch.actions.results import claim_results, withdraw_winner
+from hpsearch.actions.trials import Trials, engine_identity, open_store, submits_jobs
 from hpsearch.core.errors import InputError, NoWinnerError
-from hpsearch.core.files import write_atomically
 from hpsearch.core.layout import Layout
-from hpsearch.core.request import Request
 from hpsearch.core.result import Result
-from hpsearch.core.serving import ServingRequest, Standing, name_of, per_gpu, replica_of
+from hpsearch.core.serving import ServingRequest, Standing, name_of, replica_of
 from hpsearch.core.trial import Source, Status, Trial
 from hpsearch.core.units import counted
 from hpsearch.engines.serving import ServingEngine, vllm_identity
-from hpsearch.exports import vllm
 from hpsearch.launchers.local import LocalLauncher
 from hpsearch.plan.serving import ServingPlan
 from hpsearch.report import serving as report
+from hpsearch.report import serving_tables as tables
 from hpsearch.report.folder import ServingFolder
 from hpsearch.report.page import write_page
-from hpsearch.report.page.inference import write_inference_part
+from hpsearch.report.page.serving import write_serving_part
 from hpsearch.report.progress import LiveProgress
 from hpsearch.report.terminal import say, show_files
 from hpsearch.report.trackers import Trackers
+from hpsearch.report.wording import why_every_trial_failed
 from hpsearch.search.evidence import choose_serving_evidence
 from hpsearch.search.identity import fingerprint, serving_identity
 from hpsearch.search.loop import stored_trials
-from hpsearch.search.serving import Serving, is_on_edge, standings
+from hpsearch.search.serving import Serving, standings
 from hpsearch.search.store import STORE_FILE, Store
 
 _TO_SHRINK = "Allow a larger TP or PP, or a smaller batch, input_len or output_len."
 
 
 @dataclass
-class InferenceSearch:
+class ServingSearch:
     """Making one checks all that can be checked, and writes nothing."""
 
     request: ServingRequest
-    training: Request  # whose results share the page
     action: str
 
     def __post_init__(self) -> None:
         request = self.request
-        self._folder, self._limit = ServingFolder(request), request.max_latency or math.inf
+        self._folder, self._limit = ServingFolder(request), request.latency_limit
         self._plan = _plan_of(request)
         if self.action == "plan":
             self._source, self._why = Source.PREDICTED, "action=plan runs nothing"
-            return
-        largest = max(self._plan.valid, key=lambda layout: layout.world_size, default=None)
-        hardware = (replica_of(request.job, largest) if largest else request.job).hardware
-        self._source, self._why = choose_serving_evidence(request, hardware)
+        else:
+            largest = max(self._plan.valid, key=lambda layout: layout.world_size, default=None)
+            hardware = (replica_of(request.job, largest) if largest else request.job).hardware
+            self._source, self._why = choose_serving_evidence(request, hardware)
+        if self._source is Source.PREDICTED and request.server_if_predicted != request.trainer:
+            self.request = replace(request, trainer=request.server_if_predicted)
+            self._plan = _plan_of(self.request)
 
     @property
     def submits_jobs(self) -> bool:
@@ -81,15 +84,18 @@ class InferenceSearch:
                 self._plan = _plan_of(self.request)
             request = self.request
             method = Serving(
-                self._plan, self._source, self._limit, request.search_limits.top_n, request.strategy == "grid"
+                self._plan,
+                self._source,
+                self._limit,
+                request.search_limits.top_n,
+                exhaustive=request.strategy == "grid",
+                fills_memory=request.external is not None,
             )
             self._write_plan()
             if self.action == "plan":
                 return self._conclude_plan(method.results([]))
-            outputs = [folder.summary, folder.page_part, folder.failures, folder.serve_script]
-            if earlier := folder.claim(outputs, self._fingerprint):
-                say(f"Moved the results of a different inference search to {earlier}.")
-            with Trackers(request, self._source) as trackers:
+            claim_results(request, folder, self._fingerprint)
+            with Trackers(request, self._source, name_of) as trackers:
                 trials = self._trials(method, local, trackers, measuring)
                 self._conclude(method.results(trials), [order.layout for order in method.orders(trials, 1)])
                 trackers.add_ranking(folder.summary)
@@ -114,7 +120,7 @@ class InferenceSearch:
         request, candidates = self.request, self._plan.candidates
         owner = serving_identity(request.job, request.generation, Source.PREDICTED, {"profile": request.trainer.name})
         self._folder.claim([self._folder.candidates], fingerprint(owner))
-        report.write_candidates(self._folder.candidates, candidates)
+        tables.write_candidates(self._folder.candidates, candidates)
         tally = Counter(candidate.status for candidate in candidates)
         say(f"Of {counted(len(candidates), 'serving layout')}, {tally[Status.OK]:,} should fit in memory.")
 
@@ -147,69 +153,29 @@ class InferenceSearch:
         if not rows or not rows[0].rank:
             raise NoWinnerError(self._why_no_winner(rows, [], cut_short=False))
         report.show_standings(self.request, rows)
-        say(report.provenance(self.request, self._source))
         show_files([self._folder.candidates])
 
     def _conclude(self, results: Sequence[Result], untried: Sequence[Layout]) -> None:
         request, folder, rows = self.request, self._folder, standings(results, self._limit)
         failed = [result for result in results if result.status is not Status.OK]
-        report.write_failures(folder.failures, request, failed)
+        tables.write_failures(folder.failures, request, failed)
         has_winner = bool(rows and rows[0].rank)
-        if not has_winner and (earlier := folder.set_aside([folder.summary, folder.serve_script])):
-            say(f"Moved the earlier inference results to {earlier}.")
+        if not has_winner:
+            withdraw_winner(request, folder)
+        doubts = report.doubts(request, rows[0].result, failed, untried) if has_winner else []
         if rows:
-            report.write_summary(folder.summary, request, rows)
-            write_inference_part(folder, request, rows)
-        write_page(replace(self.training, folder=request.folder))
+            tables.write_summary(folder.summary, request, rows)
+            write_serving_part(folder, request, rows, failed, doubts)
+            write_page(request)
         if not has_winner:
             raise NoWinnerError(self._why_no_winner(rows, failed, bool(untried)))
         report.show_standings(request, rows)
-        for doubt in self._doubts(rows[0].result, failed, untried):
+        write_serve_script(request, rows, folder, doubts)
+        for doubt in doubts:
             say(doubt, "bold")
-        say(report.provenance(request, self._source))
-        self._export([row for row in rows if row.rank])
-        written = [
-            folder.summary,
-            folder.serve_script,
-            folder.page,
-            *[folder.failures] * bool(failed),
-            folder.candidates,
-        ]
+        failures = [folder.failures] if failed else []
+        written = [folder.summary, folder.serve_script, folder.page, *failures, folder.candidates]
         show_files(path for path in written if path.exists())
-
-    def _doubts(self, winner: Result, failed: Sequence[Result], untried: Sequence[Layout]) -> Iterator[str]:
-        if is_on_edge(winner, self._limit):
-            yield "Its latency is within the timings' noise of max_latency_ms, so some batches will miss the limit."
-        expected = per_gpu(winner.layout, winner.estimate.step_time)
-        broken = (result for result in failed if result.status.may_be_a_mishap)
-        if rival := next((one for one in broken if per_gpu(one.layout, one.estimate.step_time) > expected), None):
-            yield (
-                f"{name_of(rival.layout)} was predicted to be better, but ended in {rival.status}. "
-                "To run it again, add trials.retry_failed=true."
-            )
-        if untried:
-            yield f"This ranking is unfinished: {name_of(untried[0])} is next. Raise the limit to go on."
-
-    def _export(self, ranked: Sequence[Standing]) -> None:
-        """The best row that vLLM can serve."""
-        request, path = self.request, self._folder.serve_script
-        lack = vllm.lacks_job(request.job)
-        reasons = [f"vLLM {lack}" if lack else vllm.refusal(request.job, row.result.layout) for row in ranked]
-        if all(reasons):
-            self._folder.set_aside([path])
-            say(f"No vllm.sh is written: {reasons[0]}.")
-            return
-        row = ranked[reasons.index(None)]
-        passed_over = [f"Row 1 is passed over: {reasons[0]}."] if reasons[0] else []
-        remarks = [
-            f"For vLLM {vllm.VERSION}: row {row.rank} of {self._folder.summary.name}, {report.describe(row.result)}.",
-            report.provenance(request, self._source),
-            *passed_over,
-            *request.notes,
-        ]
-        write_atomically(path, vllm.serve_script(request, row.result.layout).text(remarks))
-        for remark in passed_over:
-            say(f"vllm.sh has row {row.rank}. {remark}", "bold")
 
     def _why_no_winner(self, rows: Sequence[Standing], failed: Sequence[Result], cut_short: bool) -> str:
         if rows:
