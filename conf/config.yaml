@@ -1,4 +1,5 @@
-# Every key and its default. The chosen file of each group replaces some, and the command line any.
+# Every key and its default, but for those of inference.yaml.
+# The chosen file of each group replaces some, and the command line any.
 defaults:
   - search_config: gpt3/tiny
   - cluster: local
@@ -137,7 +138,7 @@ search_config:
   workload:
     objective: lm          # lm, sft, dpo, grpo, ppo
     method: full           # full, lora, qlora_4bit, qlora_8bit
-    optimizer: adamw       # adamw, adamw_unfused, adamw_8bit, adafactor, lion, rmsprop
+    optimizer: adamw       # adamw, adamw_unfused, adamw_8bit, paged_adamw_8bit, paged_adamw_32bit, adafactor, lion, rmsprop
     master_weights: true   # false trains a model that was loaded in 16 bits as it is
     flash_attention: auto
     lora_rank: 8
@@ -151,7 +152,7 @@ search_config:
     reward_layers: 6
     reward_hidden_size: 768
     data_file: null        # text or JSON lines, in place of random tokens
-    text_field: text
+    text_field: auto       # text, messages or conversations
     tokenizer: null
     # What is searched, as in train_settings.
     offloads: auto

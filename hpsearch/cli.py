@@ -1,8 +1,11 @@
 """The command line: picks the action, and turns errors into exit codes."""
 
+import importlib.metadata
 import io
+import shutil
 import signal
 import sys
+import textwrap
 from collections.abc import Sequence
 
 from hpsearch.core.errors import HpsearchError
@@ -39,6 +42,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if {"-h", "--help"} & set(arguments):
         print(_HELP)
         return 0
+    if "--version" in arguments:
+        print(f"hpsearch {importlib.metadata.version('hpsearch')}")
+        return 0
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a plain locale must not cost a finished search its table
     # A dropped connection ends a search as Ctrl-C does, unless it runs under nohup.
@@ -47,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         _run(arguments)
     except HpsearchError as error:
-        print(f"error: {error}", file=sys.stderr)
+        _complain(f"error: {error}")
         return error.exit_code
     except KeyboardInterrupt:
         print("\nInterrupted. Any finished trials are kept, and the same command resumes.", file=sys.stderr)
@@ -55,12 +61,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         return HpsearchError.exit_code
     except OSError as error:
-        print(f"error: {error}. Nothing that was stored is lost.", file=sys.stderr)
+        _complain(f"error: {error}. Nothing that was stored is lost.")
         return HpsearchError.exit_code
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
     return 0
+
+
+def _complain(text: str) -> None:
+    width = shutil.get_terminal_size().columns
+    for line in text.split("\n"):
+        wrapped = textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False)
+        print(wrapped if sys.stderr.isatty() else line, file=sys.stderr)
 
 
 def _run(arguments: Sequence[str]) -> None:

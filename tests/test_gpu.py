@@ -9,7 +9,7 @@ from hpsearch.cli import main
 from hpsearch.core.request import TrialSettings
 from hpsearch.core.trial import Order, Source, Status
 from hpsearch.engines.pytorch import TorchEngine
-from tests.builders import GPT_7B, LLAMA_8B, job, layout, plan, read_rows, spec
+from tests.builders import GPT_7B, LLAMA_8B, job, layout, plan, read_rows, spec, train
 from tests.worker.ranks import losses_and_norms, run_probe, run_trial, single_process
 from tests.worker.test_equal_losses import CASES
 
@@ -72,3 +72,28 @@ def test_a_search_records_the_gpus_readings(tmp_path):
     row = read_rows(tmp_path / "gpt3/tiny/final_result/final_summary_1nodes.csv")[0]
     assert (row["Source"], row["Device"]) == ("measured", torch.cuda.get_device_name())
     assert float(row["GPU Temperature C"]) > 0 and float(row["GPU Power W"]) > 0
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["search_config=llama/tiny", *train(precision="fp16")],
+        ["search_config=llama/tiny_lora"],
+        ["search_config=llama/tiny_lora", "engine=deepspeed"],
+        ["search_config=gpt_neox/tiny_qlora"],
+    ],
+    ids=["fp16", "lora", "deepspeed", "qlora"],
+)
+def test_a_search_has_no_error(tmp_path, arguments):
+    assert main([*arguments, *train(logs=tmp_path, limit_search_runs=3, max_steps_per_run=30)]) == 0
+    assert {row["Status"] for row in read_rows(tmp_path / "final_result/failed_jobs_1nodes.csv")} <= {"pruned"}
+
+
+@pytest.mark.parametrize(("tp", "pp"), [(1, 1), (2, 1), (1, 2), (2, 2)])
+def test_generation_is_measured(tmp_path, tp, pp):
+    if tp * pp > torch.cuda.device_count():
+        pytest.skip(f"needs {tp * pp} GPUs")
+    keys = (f"run.tensor_parallel_sizes={tp}", f"run.pipeline_parallel_sizes={pp}", "benchmark.batch_sizes=4")
+    serving = [f"search_config.inference_settings.{key}" for key in (*keys, "run.max_latency_ms=null")]
+    assert main(["run_training_hp_search=false", *serving, *train(logs=tmp_path, max_steps_per_run=30)]) == 0
+    assert read_rows(tmp_path / "final_result/inference_summary.csv")[0]["Source"] == "measured"

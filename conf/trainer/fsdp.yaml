@@ -1,5 +1,6 @@
 # PyTorch FSDP under a tuned trainer with a fused loss, as in LLM Foundry.
 name: FSDP
+fitted: true
 frameworks: [fsdp, fsdp2, llm-foundry, llm-foundry-fsdp]
 pipeline_zero_stages: [0, 1]
 fused: [qkv, rotary, rms_norm]

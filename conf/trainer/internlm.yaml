@@ -1,5 +1,6 @@
 # InternLM's trainer: fused kernels from FlashAttention, with ZeRO 1.
 name: InternLM
+fitted: true
 frameworks: [internlm, internevo]
 zero_stages: [0, 1]
 fused: [rms_norm, swiglu, rotary, qkv]

@@ -1,5 +1,6 @@
 # Megatron-LM. Its habits are read from its source; "fitted from X" marks what benchmarks/fit.py fits, with its prior.
 name: Megatron-LM
+fitted: true
 frameworks: [megatron, megatron-lm, megatron-core, mcore]
 zero_stages: [0, 1]
 vocab_multiple: 128

@@ -1,5 +1,6 @@
 # An early Megatron-LM on DeepSpeed's pipeline engine and ZeRO.
 name: Megatron-DeepSpeed
+fitted: true
 frameworks: [megatron-deepspeed]
 pipeline_zero_stages: [0, 1]
 vocab_multiple: 128

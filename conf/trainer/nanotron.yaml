@@ -1,5 +1,6 @@
 # Hugging Face's nanotron, as it ran for the Ultra-Scale Playbook.
 name: nanotron
+fitted: true
 frameworks: [nanotron]
 zero_stages: [0, 1]
 cuts_stages_by_cost: true

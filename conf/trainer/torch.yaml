@@ -2,6 +2,7 @@
 # It has never been timed on a GPU, so its speeds are assumed: those of the FSDP profile, with DTensor's overhead.
 like: fsdp
 name: the built-in engine
+fitted: false
 frameworks: [torch, hpsearch]
 precisions: [fp32, fp16, bf16]
 context_parallel: false  # PyTorch's own runs only on GPUs, where it could not be tested

@@ -64,17 +64,19 @@ def write_launch_files(request: Request, ranking: Ranking, folder: ResultsFolder
     ]
     if main and main in usable:
         files[_SBATCH_FILE] = _sbatch_script(request, main, folder.root.absolute())
-        index.insert(0, f"{_SBATCH_FILE}\nRuns {main.trainer}.sh on Slurm, and passes its arguments on.")
+        limit = "" if request.production_time_limit else " It sets no time limit: see production.time_limit."
+        index.insert(0, f"{_SBATCH_FILE}\nRuns {main.trainer}.sh on Slurm, and passes its arguments on.{limit}")
     files[_INDEX_FILE] = "\n\n".join(index) + "\n"
     for name, text in files.items():
         write_atomically(folder.launch / name, text)
     folder.set_aside(path for path in folder.launch.iterdir() if path.name not in files and _is_ours(path))
-    _show(exports, main if own else None)
+    _show(exports, main, is_own=bool(own))
     if not main or main.row != 1:
         return None
     on_slurm = _SBATCH_FILE in files and (request.cluster.type == "slurm" or request.job.hardware.num_nodes > 1)
     command = ["sbatch", str(folder.launch / _SBATCH_FILE)] if on_slurm else [str(folder.launch / f"{main.trainer}.sh")]
-    return shlex.join(command) + (f"  # {main.script.usage}" if main.script and main.script.usage else "")
+    usage = main.script.usage.splitlines() if main.script else []
+    return "\n".join([*(f"# {line}" for line in usage), shlex.join(command)])
 
 
 def write_serve_script(
@@ -173,12 +175,13 @@ def _sbatch_script(request: Request, export: _Export, root: Path) -> str:
     )
 
 
-def _show(exports: dict[str, _Export], own: _Export | None) -> None:
-    if own:
-        for remark in own.remarks if own.row != 1 else ():
+def _show(exports: dict[str, _Export], main: _Export | None, is_own: bool) -> None:
+    if main and is_own:
+        for remark in main.remarks if main.row != 1 else ():
             say(remark, "bold")
-        for warning in own.script.warnings if own.script else ():
+        for warning in main.script.warnings if main.script else ():
             say(f"Warning: {warning}", "bold")
         return
     rows = ", ".join(f"{name} (row {export.row})" for name, export in exports.items() if export.row)
-    say(f"Launch files: {rows or 'none'}. Name yours with production.trainer to search only what it can run.")
+    sbatch = f" {_SBATCH_FILE} runs {main.trainer}." if main else ""
+    say(f"Launch files: {rows or 'none'}.{sbatch} Name yours with production.trainer to search only what it can run.")

@@ -14,7 +14,7 @@ from hpsearch.report.folder import TrainingFolder
 from hpsearch.report.metrics import throughput
 from hpsearch.report.tables import write_candidates
 from hpsearch.report.terminal import figure, say, show_files, show_table
-from hpsearch.report.training import LAYOUT_HEADERS, layout_cells, show_job
+from hpsearch.report.training import LAYOUT_HEADERS, counts_samples, layout_cells, nothing_was_run, show_job
 from hpsearch.search.identity import fingerprint, job_identity
 
 
@@ -26,14 +26,20 @@ def run(request: Request) -> None:
         write_plan(request, plan, folder)
     if not plan.fitting:
         raise NoWinnerError(f"{why_nothing_fits(plan)} Every layout's reason is in {folder.candidates}.")
-    rows = []
+    rows, in_samples = [], counts_samples(request.job)
     for rank, candidate in enumerate(plan.fitting[: request.search_limits.top_n], 1):
         estimate = plan.estimate(candidate.layout)
-        days = throughput(request.job, estimate.step_time, request.training_tokens).days
-        numbers = (estimate.step_time, days, estimate.memory.total / GIB)
+        speed = throughput(request.job, estimate.step_time, request.training_tokens)
+        numbers = (
+            estimate.step_time,
+            speed.samples_per_second if in_samples else speed.days,
+            estimate.memory.total / GIB,
+        )
         rows.append([str(rank), *layout_cells(candidate.layout), *map(figure, numbers)])
-    show_table(["Rank", *LAYOUT_HEADERS, "Est. s/step", "Days", "GiB"], rows)
-    say(f"Nothing was run: every figure is predicted, for {request.trainer.name}.")
+    show_table(["Rank", *LAYOUT_HEADERS, "Est. s/step", "Samples/s" if in_samples else "Days", "GiB"], rows)
+    if not in_samples:
+        say(f"Days are for {request.training_tokens / 1e9:g}B tokens.")
+    say(nothing_was_run(request))
     show_files([folder.candidates, folder.base_config])
 
 

@@ -1,5 +1,6 @@
 """action=search, and action=report, which is a search that runs no new trial."""
 
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
@@ -10,7 +11,7 @@ from hpsearch.actions.engines import engine_for
 from hpsearch.actions.export import write_launch_files
 from hpsearch.actions.plan import write_plan
 from hpsearch.actions.results import claim_results, withdraw_winner
-from hpsearch.actions.trials import Trials, engine_identity, open_store
+from hpsearch.actions.trials import Trials, engine_identity, open_store, trials_so_far
 from hpsearch.core.errors import InputError, NoWinnerError
 from hpsearch.core.layout import Layout
 from hpsearch.core.request import Request
@@ -31,7 +32,6 @@ from hpsearch.report.training import doubts, news, show_evidence, show_job, show
 from hpsearch.report.wording import why_every_trial_failed
 from hpsearch.search.evidence import choose_evidence
 from hpsearch.search.identity import fingerprint, search_identity, trial_identity
-from hpsearch.search.loop import stored_trials
 from hpsearch.search.methods import Method, method_for
 from hpsearch.search.ranking import rank
 from hpsearch.search.store import STORE_FILE, Store
@@ -49,12 +49,13 @@ def run(request: Request, *, new_trials: bool = True) -> str:
         store = open_store(request, trial_identity(identity), to_report=not new_trials)
         identity |= {"engine": store.identity["engine"]}
         if needs_trials and not new_trials and not store.trials():
-            raise InputError(f"action=report found no trials of this job in {folder.root}. Repeat its arguments.")
+            differing = "".join(f" The nearest differs in {keys}." for keys in [store.nearest_differs_in()] if keys)
+            raise InputError(f"action=report found no trials of this job in {folder.root}.{differing} Repeat its keys.")
         request = with_own_rates(request, local if new_trials and needs_trials else None)
         plan = Plan(request.job, request.trainer, request.space)
         method = method_for(plan, source, request.strategy, request.search_limits.top_n)
         session = _Session(request, plan, source, folder, identity, trackers)
-        trials = stored_trials(store, method, retry_failed=request.retry_failed and new_trials)
+        trials = trials_so_far(request, store, method, to_report=not new_trials)
         write_plan(request, plan, folder)
         claim_results(request, folder, fingerprint(identity))
         if new_trials and plan.bases:
@@ -108,6 +109,8 @@ class _Session:
         launch = write_launch_files(request, ranking, folder, warnings)
         write_training_part(folder, request, ranking, self.plan.candidates, trials, launch, warnings)
         write_page(request)
+        if launch and (request.production or request.external):
+            say(f"To launch it:\n{textwrap.indent(launch, '  ')}")
         for warning in warnings:
             say(warning, "bold")
         failures = [folder.failures] if ranking.failed else []

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from hpsearch.actions.calibrate import with_own_rates
 from hpsearch.actions.export import write_serve_script
 from hpsearch.actions.results import claim_results, withdraw_winner
-from hpsearch.actions.trials import Trials, engine_identity, open_store, submits_jobs
+from hpsearch.actions.trials import Trials, engine_identity, open_store, submits_jobs, trials_so_far
 from hpsearch.core.errors import InputError, NoWinnerError
 from hpsearch.core.layout import Layout
 from hpsearch.core.result import Result
@@ -30,7 +30,6 @@ from hpsearch.report.trackers import Trackers
 from hpsearch.report.wording import why_every_trial_failed
 from hpsearch.search.evidence import choose_serving_evidence
 from hpsearch.search.identity import fingerprint, serving_identity
-from hpsearch.search.loop import stored_trials
 from hpsearch.search.serving import Serving, standings
 from hpsearch.search.store import STORE_FILE, Store
 
@@ -130,7 +129,7 @@ class ServingSearch:
             say(f"Evidence: predicted, since {self._why}. To measure it, use cluster=slurm or hardware=local.")
             return []
         store = self._store()
-        trials = stored_trials(store, method, retry_failed=request.retry_failed and measuring)
+        trials = trials_so_far(request, store, method, to_report=not measuring)
         if measuring:
             resuming = f" Resuming after {counted(len(trials), 'stored trial')}." if trials else ""
             say(f"Evidence: measured, since {self._why}. Each trial generates whole batches on every rank.{resuming}")
@@ -181,7 +180,8 @@ class ServingSearch:
         if rows:
             fix = "Raise limit_search_runs" if cut_short else "Raise the limit, allow a larger TP or shorten output_len"
             closest = report.describe(rows[0].result)
-            return f"No serving layout meets max_latency_ms={self._limit * 1000:g}. The closest is {closest}. {fix}."
+            missed = f"No serving layout meets max_latency_ms={self._limit * 1000:g}. The closest is {closest}."
+            return f"{missed} {report.provenance(self.request, self._source)} {fix}."
         if failed:
             return f"Inference: {why_every_trial_failed(failed, name_of, self._folder, _TO_SHRINK, cut_short)}"
         nearest = min(self._plan.candidates, key=lambda row: row.estimate.memory.total if row.estimate else math.inf)

@@ -1,15 +1,15 @@
 """Runs a search's trials: the launcher for its cluster, its engine on that, and the loop over both."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from hpsearch.actions.budget import show_cost
 from hpsearch.actions.engines import identity_of
 from hpsearch.core.cluster import Cluster
 from hpsearch.core.layout import Layout
@@ -23,8 +23,8 @@ from hpsearch.launchers.slurm.jobs import JobLauncher, cancel_left_over, left_ov
 from hpsearch.launchers.slurm.steps import StepLauncher
 from hpsearch.report.folder import ResultsFolder
 from hpsearch.report.progress import LiveProgress
-from hpsearch.report.terminal import figure, say
-from hpsearch.search.loop import Search, as_predicted, device_hours
+from hpsearch.report.terminal import say
+from hpsearch.search.loop import Search, as_predicted, device_hours, stored_trials
 from hpsearch.search.methods import Method
 from hpsearch.search.ranking import Expectations
 from hpsearch.search.store import STORE_FILE, Store
@@ -69,6 +69,13 @@ def open_store(request: Request, identity: dict[str, Any], *, to_report: bool) -
     return store
 
 
+def trials_so_far(request: Request, store: Store, method: Method, *, to_report: bool) -> list[Trial]:
+    if to_report:
+        return stored_trials(store, method)
+    limit = time_limit(None, request.trial_settings)
+    return stored_trials(store, method, retry_failed=request.retry_failed, time_limit=limit)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Trials:
     """Those of one search, for training or for inference."""
@@ -89,8 +96,8 @@ class Trials:
         request, source, folder = self.request, self.source, self.folder
         under_way = _jobs_to_rejoin(request, source, folder, self.fingerprint)
         rejoining = dict(under_way)
-        if uses_slurm(request, source) and self.method.orders(trials, request.search_limits.max_trials):
-            self._show_worst_cost(trials)
+        if uses_slurm(request, source) and (orders := self.method.orders(trials, request.search_limits.max_trials)):
+            show_cost(request, source, self.plan, trials, orders[0].layout, self._at_once())
 
         def run_trial(engine: Engine, order: Order) -> Outcome:
             logs = folder.logs / self.logs_name(order.layout)
@@ -113,23 +120,6 @@ class Trials:
         on_gpus = request.job.hardware.device.kind == "cuda" and source is not Source.TRACED
         cost = f" and {device_hours(trials):.3g} GPU-hours" if on_gpus else ""
         say(f"Stopped after {counted(len(trials), 'trial')}{cost}: {stop}.")
-
-    def _show_worst_cost(self, trials: Sequence[Trial]) -> None:
-        limits, valid = self.request.search_limits, [row for row in self.plan.candidates if row.estimate]
-        if (count := limits.max_trials - len(trials)) <= 0:
-            return
-        gpus, slowest = 1, None
-        if self.source is Source.MEASURED:
-            gpus = max(row.layout.world_size for row in valid)
-            recomputing = (replace(row.layout, act_ckpt_layers=max(row.layout.stage_layers)) for row in valid)
-            slowest = max(map(self.plan.estimate, recomputing), key=attrgetter("step_time"))
-        hours = time_limit(slowest, self.request.trial_settings) / 3600
-        most, how = count * gpus * hours, "That is far more than is usual: max_gpu_hours sets a lower cap."
-        if limits.max_gpu_hours is not None:  # which is checked only before a trial starts
-            most = min(most, max(limits.max_gpu_hours - device_hours(trials), 0) + self._at_once() * gpus * hours)
-            how = f"None starts once {limits.max_gpu_hours:g} GPU-hours are spent."
-        each = f"each on {counted(gpus, 'GPU')} for up to {hours * 60:.3g} minutes"
-        say(f"At most {figure(most)} GPU-hours, retries aside: {counted(count, 'trial')}, {each}. {how}")
 
     @contextmanager
     def _open_engine(self, local: Launcher) -> Iterator[Engine]:

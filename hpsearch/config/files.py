@@ -23,6 +23,10 @@ def use_config_dir(folder: Path | None) -> None:
     """Its files then win over the shipped ones of the same name."""
     if folder and not folder.is_dir():
         raise InputError(f"--config-dir {folder} is not a folder.")
+    known = sorted(path.name for path in CONF.iterdir() if path.is_dir() or path.name == "config.yaml")
+    if folder and not any((folder / name).exists() for name in known):
+        guess = f" Did you mean {folder / 'conf'}?" if (folder / "conf").is_dir() else ""
+        raise InputError(f"--config-dir {folder} has none of {', '.join(known)}.{guess}")
     _folders[1:] = [folder.absolute()] if folder else []
 
 

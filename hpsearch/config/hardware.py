@@ -28,7 +28,15 @@ def resolve_hardware(
     nodes, gpus, memory_gb = max(train.num_nodes), train.gpus_per_node, train.gpu_memory_gb
     elsewhere = cluster.type == "slurm" and machine.has_slurm and not (cluster.in_allocation and machine.gpu_names)
     is_open = card == "auto" or (card == "local" and "hardware" not in typed)
-    found = _card_on_slurm(settings, cluster, notes) if elsewhere and is_open else None
+    slurm = settings.cluster
+    on_slurm = (
+        gpu_descriptions(slurm.partition, slurm.constraint, cluster.in_allocation) if elsewhere and is_open else {}
+    )
+    found, there = _card_on_slurm(on_slurm, notes), max(on_slurm.values(), default=0)
+    if there and card == "local" and "gpus_per_node" not in typed:
+        gpus = there
+    elif 0 < there < gpus:
+        notes.append(f"Warning: Slurm's nodes have {counted(there, 'GPU')}, and gpus_per_node is {gpus}.")
     card = "auto" if found else card
     if card == "local":  # a preset describes a cluster, so only the command line can change what this machine is
         nodes = nodes if "num_nodes" in typed else 1
@@ -45,7 +53,8 @@ def resolve_hardware(
         device = _own_cpu(machine, gpus, notes)
     elif card == "auto":
         device = _with_memory(load_device(_ASSUMED_CARD), memory_gb)
-        notes.append(f"No GPU was found, so {device.name} is assumed. To plan for another card: hardware=h100.")
+        where = f" in cluster.partition={slurm.partition} (does it exist?)" if elsewhere and slurm.partition else ""
+        notes.append(f"No GPU was found{where}, so {device.name} is assumed. To plan for another card: hardware=h100.")
     else:
         device = _with_memory(load_device(card), memory_gb)
     changes: dict[str, Any] = ({"memory_gb": memory_gb} if memory_gb else {}) | (settings.hardware.model_extra or {})
@@ -55,8 +64,7 @@ def resolve_hardware(
     return Hardware(validated(Device, asdict(device) | changes, "hardware."), nodes, gpus), is_here
 
 
-def _card_on_slurm(settings: Settings, cluster: Cluster, notes: list[str]) -> Device | None:
-    descriptions = gpu_descriptions(settings.cluster.partition, settings.cluster.constraint, cluster.in_allocation)
+def _card_on_slurm(descriptions: Collection[str], notes: list[str]) -> Device | None:
     # Sites write a100_80gb or nvidia_h100-pcie where drivers write spaces.
     cards = [find_device(re.sub("[_-]", " ", description)) for description in descriptions]
     names = sorted({card.name for card in cards if card})

@@ -49,7 +49,7 @@ def build_request(settings: Settings, given: Given, machine: Machine) -> Request
         global_batch_size=train.global_batch_size or usual_batch(model, hardware.world_size),
         precision=choose_precision(train.precision, hardware.device, trainer, f"{_TRAIN}precision"),
     )
-    job = replace(job, workload=_workload(settings, job))
+    job = replace(job, workload=_workload(settings, job, notes))
     job = replace(job, flash_attention=_has_flash_attention(job, trainer))
     folder = results if train.logs else results / family / size_name
     check_cluster(cluster, hardware, folder)
@@ -61,6 +61,7 @@ def build_request(settings: Settings, given: Given, machine: Machine) -> Request
         job=job,
         node_counts=tuple(sorted(train.num_nodes)),
         training_tokens=train.num_tokens_in_b * 1e9,
+        max_days=train.max_training_days,
         trainer=trainer,
         engine=settings.engine.name,
         external=external,
@@ -108,7 +109,7 @@ def _has_flash_attention(job: Job, trainer: Trainer) -> bool:
     return job.has_flash_kernel or trainer.attention_on_any_card if asked is None else asked
 
 
-def _workload(settings: Settings, job: Job) -> Workload | None:
+def _workload(settings: Settings, job: Job, notes: list[str]) -> Workload | None:
     """None where the plain cost model describes the trainer."""
     asked, engine = settings.search_config.workload, settings.engine.name
     if job.hardware.device.kind == "tpu" and engine != "command" and settings.action == "search":
@@ -117,7 +118,9 @@ def _workload(settings: Settings, job: Job) -> Workload | None:
         return None
     if engine not in (*tuning.ENGINES, "command"):
         raise InputError(f"engine={engine} does plain pretraining only. This workload needs accelerate or deepspeed.")
-    return resolve_workload(asked, job.model, job.global_batch_size, settings.search_config.train_settings.hf_config)
+    return resolve_workload(
+        asked, job.model, job.global_batch_size, settings.search_config.train_settings.hf_config, notes
+    )
 
 
 def _space(train: TrainSettings, workload: WorkloadSettings) -> Space:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from hpsearch.config.cluster import refuse_secrets
-from hpsearch.config.files import LARGEST_CONFIG, decoded
+from hpsearch.config.files import LARGEST_CONFIG, decoded, read_yaml
 from hpsearch.config.settings import EngineSettings, Settings
 from hpsearch.config.validation import unknown_choice
 from hpsearch.core.cluster import Cluster
@@ -72,7 +72,10 @@ def within_reach_of(recipes: Sequence[Recipe], job: Job, space: Space, notes: li
     for recipe in recipes:
         target = TARGETS[recipe.trainer]
         if lack := target.job_refusal(job, recipe):
-            raise InputError(f"{target.name} cannot train this job: it {lack}.")
+            only_plan = f"To plan with its speeds all the same: action=plan engine.profile={target.profile}."
+            raise InputError(f"{target.name} cannot train this job: it {lack}. {only_plan}")
+        if recipe.trainer == "command":
+            notes += _untold_knobs(recipe, space)
         # Rendered now, so that a mistake in the user's command or config costs no trial.
         plainest = Layout(dp=job.hardware.world_size, stage_layers=(job.model.total_layers,))
         notes += [f"Warning: {warning}" for warning in target.render(Run(job, plainest, recipe)).warnings]
@@ -101,7 +104,18 @@ def _production(settings: Settings, cluster: Cluster) -> Recipe | None:
     config = decoded(path.expanduser(), LARGEST_CONFIG) if path else None
     refuse_secrets("production.command", production.command, cluster.secrets)
     refuse_secrets("production.config", [config or ""], cluster.secrets)
-    return Recipe(trainer=trainer, command=production.command, config=config)
+    filed = _filed_options(option_values(command.arguments).get("config", "")) if TARGETS[trainer].fine_tunes else ()
+    return Recipe(trainer=trainer, command=production.command, config=config, filed_options=filed)
+
+
+def _filed_options(name: str) -> tuple[tuple[str, str], ...]:
+    """They are only compared with the search, so a file that is not on this machine is no error."""
+    if not name.endswith((".yaml", ".yml")) or not Path(name).is_file():
+        return ()
+    values = {key.replace("_", "-"): value for key, value in read_yaml(Path(name)).items() if value is not None}
+    return tuple(
+        (key, " ".join(sorted(map(str, one))) if isinstance(one, list) else str(one)) for key, one in values.items()
+    )
 
 
 def _path(engine: EngineSettings, cluster: Cluster) -> Path | None:
@@ -117,6 +131,18 @@ def _knobs(engine: EngineSettings) -> frozenset[str]:
         if _SHORT_NAMES.get(name, name) not in _KNOBS:
             raise unknown_choice("engine.knobs", name, _KNOBS)
     return frozenset(_SHORT_NAMES.get(name, name) for name in names)
+
+
+def _untold_knobs(recipe: Recipe, space: Space) -> list[str]:
+    """A command with no placeholder must read the variables. One with some has likely forgotten the others."""
+    searched = [knob for knob in _WHEN_OFF if knob in recipe.knobs and len(getattr(space, knob) or ()) != 1]
+    untold = [knob for knob in searched if not any(f"{{{knob}}}" in word for word in recipe.command)]
+    if not untold or untold == searched:
+        return []
+    return [
+        f"Warning: engine.command has no placeholder for {', '.join(untold)}. Unless it reads the HPSEARCH_ variables, "
+        "take those out of engine.knobs, or layouts will be ranked that never ran."
+    ]
 
 
 def _pinned(space: Space, knobs: frozenset[str]) -> Space:

@@ -1,14 +1,12 @@
-"""search_config.workload: what is fine-tuned and how, and the user's sample of text."""
+"""search_config.workload: what is fine-tuned and how."""
 
-import json
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from hpsearch.config.fields import AnyCase, Layers, Length, Location, Many, OrAuto, Section, Size, Text, Texts, Whole
-from hpsearch.config.hub import locate
+from hpsearch.config.samples import read_samples
 from hpsearch.config.validation import unknown_choice
 from hpsearch.core.errors import InputError
 from hpsearch.core.job import ModelSpec
@@ -18,7 +16,6 @@ from hpsearch.models.adapters import target_names
 from hpsearch.models.blocks import Attention
 
 _KEY = "search_config.workload."
-_MOST_SAMPLES, _MOST_CHARACTERS = 256, 2**24
 
 
 class WorkloadSettings(Section):
@@ -40,7 +37,7 @@ class WorkloadSettings(Section):
     reward_layers: Layers
     reward_hidden_size: Size
     data_file: Location | None
-    text_field: Text
+    text_field: OrAuto[Text]
     tokenizer: Text | None
     offloads: Many[Annotated[Whole, Field(ge=0, le=2)]]
     rollout_chunk_sizes: Many[Size]
@@ -50,12 +47,17 @@ class WorkloadSettings(Section):
         return Workload(objective=self.objective, method=self.method, optimizer=self.optimizer).is_pretraining
 
 
-def resolve_workload(settings: WorkloadSettings, model: ModelSpec, batch: int, hf_config: str | None) -> Workload:
+def resolve_workload(
+    settings: WorkloadSettings, model: ModelSpec, batch: int, hf_config: str | None, notes: list[str]
+) -> Workload:
     values: dict[str, Any] = {key: value for key, value in settings if key in Workload.__dataclass_fields__}
     values["lora_targets"] = tuple(name.strip() for text in settings.lora_targets for name in str(text).split(","))
     values["num_layers_unfrozen"] = None if settings.num_layers_unfrozen == -1 else settings.num_layers_unfrozen
     if settings.data_file:
-        values["samples"] = _samples(settings, settings.data_file, settings.tokenizer or hf_config, model.seq_length)
+        tokenizer = settings.tokenizer or _beside(hf_config)
+        values["samples"] = samples = read_samples(settings.data_file, settings.text_field, tokenizer, model.seq_length)
+        lengths = f"{sum(map(len, samples)) / len(samples):.0f} tokens on average and {max(map(len, samples))} at most"
+        notes.append(f"Samples of data_file have {lengths}. Trials use them, but predictions assume all of seq_length.")
     workload = Workload(**values)
     for name in workload.lora_targets:
         if name not in target_names(model):
@@ -63,6 +65,13 @@ def resolve_workload(settings: WorkloadSettings, model: ModelSpec, batch: int, h
     if problem := _problem(workload, model, batch):
         raise InputError(f"{_KEY}{problem}.")
     return workload
+
+
+def _beside(hf_config: str | None) -> str:
+    """Where the model's own tokenizer is."""
+    if hf_config is None or (hf_config.lower().endswith(".json") and Path(hf_config).name != "config.json"):
+        raise InputError(f"{_KEY}data_file needs {_KEY}tokenizer: a hub name, a folder or a tokenizer.json.")
+    return str(Path(hf_config).parent) if Path(hf_config).name == "config.json" else hf_config
 
 
 def _problem(workload: Workload, model: ModelSpec, batch: int) -> str | None:
@@ -80,54 +89,3 @@ def _problem(workload: Workload, model: ModelSpec, batch: int) -> str | None:
     if objective != "ppo" and workload.num_layers_unfrozen is not None:
         return "num_layers_unfrozen is allowed only with objective=ppo"
     return None
-
-
-def _samples(
-    settings: WorkloadSettings, path: Path, tokenizer: str | None, longest: int
-) -> tuple[tuple[int, ...], ...]:
-    """From the head of the file: each line of text, or one field of each line of JSON."""
-    try:
-        with path.expanduser().open(encoding="utf-8-sig", errors="replace") as file:
-            head = file.read(_MOST_CHARACTERS)
-    except OSError as error:
-        raise InputError(f"Cannot read {_KEY}data_file={path}: {error.strerror}.") from None
-    whole_lines = head.rpartition("\n")[0] if len(head) == _MOST_CHARACTERS and "\n" in head else head
-    numbered = ((number, line) for number, line in enumerate(whole_lines.split("\n"), 1) if line.strip())
-    lines = list(islice(numbered, _MOST_SAMPLES))
-    is_json = path.suffix.lower() in (".jsonl", ".json", ".ndjson")
-    texts = [_field(path, number, line, settings.text_field) if is_json else line for number, line in lines]
-    encodings = _tokenizer(tokenizer).encode_batch([text[: 64 * longest] for text in texts])
-    samples = tuple(tuple(encoding.ids[:longest]) for encoding in encodings if len(encoding.ids) > 1)
-    if not samples:
-        raise InputError(f"{_KEY}data_file={path} holds no text of two tokens or more.")
-    return samples
-
-
-def _field(path: Path, number: int, line: str, name: str) -> str:
-    try:
-        record = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"Line {number} of {path} is not JSON: {error}.") from None
-    value = record.get(name) if isinstance(record, dict) else None
-    if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):  # a conversation
-        value = "\n".join(str(turn.get("content", "")) for turn in value)
-    if not isinstance(value, str):
-        fields = ", ".join(record) if isinstance(record, dict) else "none"
-        raise InputError(f"Line {number} of {path} has no text in {name!r}. Set {_KEY}text_field to one of: {fields}.")
-    return value.encode(errors="replace").decode()
-
-
-def _tokenizer(name: str | None) -> Any:
-    from tokenizers import Tokenizer
-
-    if name is None:
-        raise InputError(f"{_KEY}data_file needs {_KEY}tokenizer: a hub name, a folder or a tokenizer.json.")
-    is_config = name.lower().endswith("config.json")  # of hf_config, with the tokenizer beside it
-    file = locate(f"{_KEY}tokenizer", str(Path(name).parent) if is_config else name, ["tokenizer.json"])
-    try:
-        tokenizer = Tokenizer.from_file(str(file))
-    except Exception as error:  # it raises nothing more exact
-        raise InputError(f"Cannot load the tokenizer {name}: {' '.join(str(error).split())[:200]}") from None
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer

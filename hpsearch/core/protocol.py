@@ -17,6 +17,7 @@ from hpsearch.core.units import Precision
 
 SPEC_FILE = "spec.json"
 HEARTBEAT_FILE = "heartbeat"  # touched while a trial makes progress
+NO_GPU = "torch sees no GPU"  # in the message of a rank that was to have one
 RENDEZVOUS_VARIABLE = "HPSEARCH_RENDEZVOUS"  # torch.distributed's init_method
 
 Message = TypeVar("Message")

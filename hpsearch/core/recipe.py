@@ -9,6 +9,7 @@ class Recipe:
     trainer: str  # a name of hpsearch.exports.TARGETS
     command: tuple[str, ...] = ()
     config: str | None = None  # the file's text
+    filed_options: tuple[tuple[str, str], ...] = ()  # of the YAML that a TRL script is given with --config
     path: Path | None = None  # of the trainer's checkout
     knobs: frozenset[str] = frozenset()  # what a command of no known trainer can be told
     python: str = "python"

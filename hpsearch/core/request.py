@@ -73,6 +73,7 @@ class Request:
     job: Job
     node_counts: tuple[int, ...]  # for a plan to compare; the job has one of them
     training_tokens: float
+    max_days: float
     trainer: Trainer
     engine: str
     external: ExternalTrainer | None  # for an engine that runs none of our code

@@ -16,6 +16,7 @@ class Trainer:
 
     name: str
     frameworks: tuple[str, ...] = ()  # what the `framework` column of a layouts file may call it
+    fitted: bool = False  # real runs of it on GPUs have been compared with this profile
 
     # What it can run.
     precisions: tuple[Precision, ...] = ("fp32", "fp16", "bf16", "fp8")

@@ -81,6 +81,7 @@ class Outcome:
     extrapolated: bool = False  # the step times follow from shortened steps
     pieces: PieceTimes | None = None  # of a slice
     first_token_times: tuple[float, ...] = ()  # where a step is the generation of a batch
+    time_limit: float | None = None  # the seconds that it ran out of
     wall_seconds: float = 0.0
     devices: int = 0  # that were busy for so long
 

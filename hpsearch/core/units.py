@@ -8,6 +8,7 @@ Precision = Literal["fp32", "fp16", "bf16", "fp8"]
 
 # fp8 training quantises only the inputs of linear layers; everything that it keeps is 16 bits wide.
 ELEMENT_BYTES: dict[Precision, int] = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 2}
+DTYPE_NAMES: dict[Precision, str] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}  # torch's
 
 
 def in_gib(size: float | None) -> float | None:

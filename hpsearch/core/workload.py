@@ -5,7 +5,9 @@ from typing import Literal
 
 Objective = Literal["lm", "sft", "dpo", "grpo", "ppo"]  # lm is the model's own loss, under transformers' Trainer
 TuningMethod = Literal["full", "lora", "qlora_4bit", "qlora_8bit"]
-OptimizerName = Literal["adamw", "adamw_unfused", "adamw_8bit", "adafactor", "lion", "rmsprop"]
+OptimizerName = Literal[
+    "adamw", "adamw_unfused", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "adafactor", "lion", "rmsprop"
+]
 
 NO_OFFLOAD, OFFLOAD_OPTIMIZER, OFFLOAD_ALL = range(3)  # what waits in the host's memory
 REWARD_VOCABULARY, REWARD_LENGTH = 30522, 512  # the reward model is a DistilBERT
@@ -40,6 +42,15 @@ class Workload:
     @property
     def is_quantised(self) -> bool:
         return self.method.startswith("qlora")
+
+    @property
+    def has_bitsandbytes_optimizer(self) -> bool:
+        return self.optimizer == "lion" or self.optimizer.endswith("bit")
+
+    @property
+    def adapters(self) -> str:
+        """In words."""
+        return f"LoRA of rank {self.lora_rank} on {', '.join(self.lora_targets) or 'the attention queries and values'}"
 
     @property
     def generates(self) -> bool:

@@ -25,6 +25,7 @@ _STEPS_IN_AUTO_LIMIT = 15
 _TIMING_SHARE = 0.7  # of a trial's time limit; the rest is for starting up
 _IMAGE_PULL_SECONDS = 1200
 _PROBE_BYTES = 2**16
+_NETWORK_FAULT = re.compile("there was a network error|ncclSystemError|ncclRemoteError|Got completion from peer")
 _PORT_CLASH = re.compile("Address already in use|EADDRINUSE", re.IGNORECASE)
 
 
@@ -101,6 +102,9 @@ def _require_room(folder: Path) -> None:
 def _bad_luck(folder: Path, ending: Ending, outcome: Outcome) -> str | None:
     if ending.reason == "lost":
         return ending.detail
+    # Only as the first cause: the peers of a rank that has crashed say the same.
+    if outcome.status is Status.ERROR and _NETWORK_FAULT.search(outcome.message):
+        return f"the network failed: {outcome.message}"
     failed = outcome.status in (Status.ERROR, Status.TIMEOUT)
     if failed and any(_PORT_CLASH.search(tail(log)) for log in folder.glob("rank*.log")):
         return "its port was in use"

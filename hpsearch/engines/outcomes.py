@@ -35,7 +35,9 @@ def from_ending(launch: Launch, ending: Ending, missing: str = "") -> Outcome | 
             return Outcome(Status.HOST_OOM, f"the kernel killed a process of {who}: the host ran out of memory")
         case "timeout":
             limit = ending.detail or f"{launch.max_seconds / 60:.3g} minutes (max_minutes_per_run)"
-            return Outcome(Status.TIMEOUT, f"not done after {limit}")
+            return Outcome(
+                Status.TIMEOUT, f"not done after {limit}", time_limit=None if ending.detail else launch.max_seconds
+            )
         case "stalled":
             silence = f"no progress for {launch.stall_seconds:g} s (trials.stall_seconds)."
             return Outcome(Status.TIMEOUT, f"{silence} {last_words(launch, ending.rank)}".strip())

@@ -12,12 +12,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from hpsearch.core.cluster import Cluster
-from hpsearch.core.errors import InputError
+from hpsearch.core.errors import InputError, SchedulerError
 from hpsearch.core.estimate import Estimate
 from hpsearch.core.generation import Generation
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
-from hpsearch.core.protocol import SPEC_FILE, RankReport, TrialSpec, as_json, read_message, report_file
+from hpsearch.core.protocol import NO_GPU, SPEC_FILE, RankReport, TrialSpec, as_json, read_message, report_file
 from hpsearch.core.request import TrialSettings
 from hpsearch.core.trial import GpuReadings, Order, Outcome, Source, Status
 from hpsearch.engines import outcomes
@@ -124,6 +124,8 @@ def read_outcome(spec: TrialSpec, launch: Launch, ending: Ending) -> Outcome:
     """Every rank must report success, on the layout that was asked for. Anything less is a failure."""
     found = [_read_report(launch.folder, rank) for rank in range(launch.ranks)]
     if failure := _failure(found, launch, ending):
+        if NO_GPU in failure.message:
+            raise SchedulerError(f"No trial can run: {failure.message}. Install a build of torch that has CUDA.")
         return failure
     reports = [report for report in found if report]
     for report in reports:

@@ -35,7 +35,7 @@ def libraries(engine: str, workload: Workload) -> list[str]:
         "deepspeed": engine == "deepspeed",
         "trl": workload.objective in ("sft", "dpo", "grpo"),
         "peft": workload.method != "full",
-        "bitsandbytes": workload.is_quantised or workload.optimizer in ("adamw_8bit", "lion"),
+        "bitsandbytes": workload.is_quantised or workload.has_bitsandbytes_optimizer,
     }
     return [name for name, is_needed in needs.items() if is_needed]
 

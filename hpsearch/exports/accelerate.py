@@ -118,7 +118,8 @@ def _lacks(run: Run) -> str | None:
     layout, workload = run.layout, run.job.workload or Workload()
     if workload.objective == "ppo" and (layout.zero_stage or layout.act_ckpt_layers):
         return "runs PPO without sharding or checkpointing"
-    if layout.zero_stage and (workload.is_quantised or workload.optimizer in ("adamw_8bit", "lion", "adafactor")):
+    is_plain = not (workload.is_quantised or workload.has_bitsandbytes_optimizer or workload.optimizer == "adafactor")
+    if layout.zero_stage and not is_plain:
         return "has no FSDP for quantised weights, bitsandbytes' optimizers or Adafactor"
     if run.job.precision == "fp16" and workload.method == "full" and not (workload.master_weights or layout.zero_stage):
         return "cannot scale the loss of weights that are in fp16 themselves: leave master_weights on"

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from hpsearch.core.job import Job
 from hpsearch.core.recipe import Recipe
+from hpsearch.core.units import DTYPE_NAMES, Precision
 from hpsearch.core.workload import Workload
-from hpsearch.exports.merging import Command, Values, changed_job, differing, merge_options, option_values
+from hpsearch.exports.merging import Command, Values, changed_job, differing, merge_options, option_values, options_of
 from hpsearch.exports.script import FURTHER_ARGUMENTS
 from hpsearch.exports.target import Run, checkpoint_interval, lacks_axes, lacks_checkpoint_interval
 
@@ -14,6 +15,8 @@ _OPTIMIZERS = {
     "adamw": "adamw_torch_fused",
     "adamw_unfused": "adamw_torch",
     "adamw_8bit": "adamw_bnb_8bit",
+    "paged_adamw_8bit": "paged_adamw_8bit",
+    "paged_adamw_32bit": "paged_adamw_32bit",
     "adafactor": "adafactor",
     "lion": "lion_32bit",
     "rmsprop": "rmsprop",
@@ -49,12 +52,18 @@ def usage(run: Run, command: Command) -> str:
     """With what no Trainer argument can set."""
     lines = [] if command.program else ["Give it your Trainer script and that script's other arguments."]
     if workload := run.job.workload:
-        loaded: str = "fp32" if workload.method == "full" and workload.master_weights else run.job.precision
-        loaded = f"{workload.method[6]} bits" if workload.is_quantised else loaded
-        adapters = f", adds LoRA of rank {workload.lora_rank}" * (workload.method != "full")
+        loaded = f"{workload.method[6]} bits" if workload.is_quantised else _loaded_as(run, workload)
+        loaded += " without prepare_model_for_kbit_training" * workload.is_quantised
+        adapters = f", adds {workload.adapters}" * (workload.method != "full")
         length = f"trains on sequences of at most {run.job.model.seq_length} tokens"
-        lines.append(f"The search assumes that your script loads the model in {loaded}{adapters} and {length}.")
+        lines.append(f"The search assumes that your script loads the model in {loaded}{adapters}, and {length}.")
+    optimizer = f" and the optimizer to {workload.optimizer}" if workload else ""
+    lines.append(f"These arguments set the global batch to {run.job.global_batch_size}{optimizer}.")
     return "\n".join(lines)
+
+
+def _loaded_as(run: Run, workload: Workload) -> Precision:
+    return "fp32" if workload.method == "full" and workload.master_weights else run.job.precision
 
 
 def _of_workload(run: Run) -> Values:
@@ -75,11 +84,21 @@ def _method_warnings(run: Run, theirs: dict[str, str]) -> list[str]:
     on = {name for name, value in theirs.items() if value.lower() != "false"}
     methods = [method for option, method in _METHOD_OPTIONS.items() if option in on]
     found = {"method": methods[0]} if methods else {}
-    return differing(theirs | found, {"method": workload.method, "lora-r": workload.lora_rank})
+    assumed: dict[str, object] = {"method": workload.method, "lora-r": workload.lora_rank}
+    if run.job.workload and workload.method != "full":
+        targets = " ".join(sorted(workload.lora_targets or ("q_proj", "v_proj")))
+        assumed |= {"lora-target-modules": targets, "dtype": DTYPE_NAMES[_loaded_as(run, workload)]}
+    return differing(theirs | found, assumed)
+
+
+def _their_options(run: Run, command: Command) -> dict[str, str]:
+    """Those of the command win over those of the YAML file that it names."""
+    several = {name: " ".join(sorted(words[1:])) for name, words in options_of(command.arguments) if words[2:]}
+    return dict(run.recipe.filed_options) | option_values(command.arguments) | several
 
 
 def warnings(run: Run, command: Command) -> list[str]:
-    theirs = option_values(command.arguments)
+    theirs = _their_options(run, command)
     fixed = {name.replace("_", "-"): value for name, value in _of_workload(run).items() if "ddp" not in name}
     narrow = [name for name in ("bf16", "fp16") if theirs.get(name, "false").lower() != "false"]
     return (

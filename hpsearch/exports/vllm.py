@@ -7,10 +7,10 @@ from pathlib import Path
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.serving import ServingRequest, replica_of
+from hpsearch.core.units import DTYPE_NAMES
 from hpsearch.exports.script import FURTHER_ARGUMENTS, MASTER_ADDR, MASTER_PORT, NODE_RANK, Script, Shell
 
 VERSION = "0.35"
-_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _OVERFLOW_IN_FP16 = ("gemma2", "gemma3")
 _VOCAB_MULTIPLE = 64
 _PROMPT_TOKENS = 10_000  # its benchmark draws token ids below this
@@ -98,7 +98,7 @@ def _engine_arguments(request: ServingRequest, layout: Layout) -> list[str]:
     options = {
         "tensor-parallel-size": layout.tp,
         "pipeline-parallel-size": layout.pp,
-        "dtype": _DTYPES[request.job.precision],
+        "dtype": DTYPE_NAMES[request.job.precision],
         "max-model-len": generation.total_len,
         "max-num-seqs": sequences,
         "max-num-batched-tokens": max(sequences, min(sequences * generation.total_len, 8192)),

@@ -11,6 +11,7 @@ from hpsearch.plan.rules import batch_multiple, refusal
 
 _KEYS = "search_config.train_settings"
 _MOST_DOUBLINGS = 8
+_GPUS_IN_A_NODE = 8
 _WORTH_MENTIONING = 1.1
 
 
@@ -82,7 +83,13 @@ def _other_cluster(plan: Plan) -> str:
     hardware = plan.job.hardware
     if hardware.device.kind == "cuda":
         for doubling in range(1, _MOST_DOUBLINGS + 1):
-            nodes = hardware.num_nodes * 2**doubling
-            if Plan(plan.job.on_nodes(nodes), plan.trainer, replace(plan.space, vp=plan.space.vp or (1,))).fitting:
-                return f"With {_KEYS}.num_nodes={nodes}, a layout is predicted to fit."
+            gpus = hardware.world_size * 2**doubling
+            in_one_node = hardware.num_nodes == 1 and gpus <= _GPUS_IN_A_NODE
+            per_node = gpus if in_one_node else hardware.gpus_per_node
+            larger = replace(hardware, num_nodes=gpus // per_node, gpus_per_node=per_node)
+            if Plan(
+                replace(plan.job, hardware=larger), plan.trainer, replace(plan.space, vp=plan.space.vp or (1,))
+            ).fitting:
+                key = f"gpus_per_node={gpus}" if in_one_node else f"num_nodes={larger.num_nodes}"
+                return f"With {_KEYS}.{key}, a layout is predicted to fit."
     return "Choose a smaller model, a shorter seq_length or hardware with more memory."

@@ -27,6 +27,8 @@ def timing_key(layout: Layout) -> tuple[int, int, int]:
 class CostModel:
     """Takes only layouts that the rules accept."""
 
+    _trained_share = 1.0  # of a trained layer's parameters
+
     def __init__(self, job: Job, trainer: Trainer, timings: Timings | None = None) -> None:
         self.job, self.trainer, self._timings = job, trainer, timings or {}
         self._architecture = architecture_of(job.model)
@@ -85,7 +87,7 @@ class CostModel:
                 selective_recompute=layout.selective_recompute,
             )
             width = gradient_bytes(self.job, self.trainer)
-            pieces = pieces_of(self._architecture, part, self._kernels, width)
+            pieces = pieces_of(self._architecture, part, self._kernels, width, self._trained_share)
             times = self._timings.get(timing_key(layout))
             self._pieces_by_slice[key] = as_timed(pieces, times) if times else pieces
         return self._pieces_by_slice[key]

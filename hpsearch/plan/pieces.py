@@ -59,11 +59,13 @@ class Pieces:
         return self._saved[run, checkpointed]
 
 
-def pieces_of(architecture: Architecture, part: Slice, kernels: Kernels, gradient_bytes: int) -> Pieces:
+def pieces_of(
+    architecture: Architecture, part: Slice, kernels: Kernels, gradient_bytes: int, trained_share: float
+) -> Pieces:
     def piece(blocks: Sequence[Block], checkpointed: bool = False) -> Piece:
         parameters = sum(block.parameters(part) for block in blocks)
         operations = [operation for block in blocks for operation in block.operations(part)]
-        accumulation = _accumulation(parameters, len(blocks), part, gradient_bytes)
+        accumulation = _accumulation(parameters * trained_share, len(blocks), part, gradient_bytes)
         forward, backward, recomputed = kernels.passes([*operations, accumulation], part)
         saved, scratch = sum(block.saved_bytes(part) for block in blocks), _scratch(blocks, part)
         if checkpointed:

@@ -52,6 +52,10 @@ class LiveProgress:
         self._started_at = {order.layout: self._started_at.get(order.layout, time.monotonic()) for order in orders}
         self._in_line = in_line
 
+    def waiting(self) -> None:
+        if not self._console.is_terminal:  # a log has no spinner
+            self._console.print(f"      {self.__rich__().plain}")
+
     def finished(self, number: int, trial: Trial, results: Sequence[Result]) -> None:
         self._durations.append(time.monotonic() - self._started_at.get(trial.layout, time.monotonic()))
         self._started_at = {layout: start for layout, start in self._started_at.items() if layout != trial.layout}

@@ -32,6 +32,7 @@ SCALING_COLUMNS = (
     "GPU Hours",
     "Source",
     "Reason",
+    *("Predicted For", "Device", "Seq Length", "GBS", "Precision", "Training Tokens"),
 )
 FAILURE_COLUMNS = (
     *_LAYOUT,
@@ -44,7 +45,7 @@ SUMMARY_COLUMNS = (
     *("Time per Step", "Samples per Second", "Tokens per Second", "Model TFLOPS / GPU", "Model TFLOPS Aggregate"),
     *("MFU", "Peak Memory GiB", "Days to Train", "Source", "Config Name"),
     *("Tied With Best", *_TIMING, *_PREDICTED, "Peak Allocated GiB", *_STAGES),
-    *("Device", "GPU Utilization %", "GPU Power W", "GPU Temperature C"),
+    *("Device", "GPU Utilization %", "GPU Power W", "GPU Temperature C", "GPU Hours"),
 )
 
 
@@ -59,7 +60,7 @@ def write_candidates(path: Path, candidates: Iterable[Candidate]) -> None:
 
 
 def write_scaling(
-    path: Path, winners: Iterable[tuple[Job, Candidate | None]], reasons: Mapping[int, str], tokens: float
+    path: Path, request: Request, winners: Iterable[tuple[Job, Candidate | None]], reasons: Mapping[int, str]
 ) -> None:
     """`reasons` says, for each node count that has no winner, why."""
     rows = []
@@ -70,9 +71,15 @@ def write_scaling(
             "GPUs": gpus,
             "Reason": reasons.get(nodes),
             "Source": Source.PREDICTED,
+            "Predicted For": request.trainer.name,
+            "Device": job.hardware.device.name,
+            "Seq Length": job.model.seq_length,
+            "GBS": job.global_batch_size,
+            "Precision": job.precision,
+            "Training Tokens": round(request.training_tokens),
         }
         if winner and winner.estimate:
-            speed = throughput(job, winner.estimate.step_time, tokens)
+            speed = throughput(job, winner.estimate.step_time, request.training_tokens)
             row |= _layout(winner.layout) | _predicted(winner.estimate)
             row |= {"MFU": speed.mfu, "Days to Train": speed.days, "GPU Hours": speed.days * 24 * gpus}
         rows.append(row)
@@ -112,6 +119,7 @@ def _ranked(request: Request, rank: int, result: Result, best: Result) -> dict[s
         "Model TFLOPS Aggregate": speed.tflops,
         "MFU": speed.mfu,
         "Days to Train": speed.days,
+        "GPU Hours": speed.days * 24 * job.hardware.world_size,
         "Peak Allocated GiB": in_gib(result.outcome.allocated_bytes),
         "Device": gpu.name if gpu else job.hardware.device.name,
         "GPU Utilization %": gpu and gpu.utilization_percent,

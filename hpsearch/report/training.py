@@ -2,6 +2,7 @@
 
 import shlex
 
+from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.request import Request
 from hpsearch.core.result import Ranking, Result
@@ -15,6 +16,7 @@ from hpsearch.report.terminal import figure, say, show_table
 from hpsearch.report.wording import failed_rival, failure_of, show_ties, unfinished
 
 LAYOUT_HEADERS = ("TP", "PP", "DP", "VP", "CP", "EP", "MBS", "Ckpt", "ZeRO", "Offload", "Chunk")
+_HAVE_ENGINES = ("megatron", "nemo", "torchtitan", "accelerate", "deepspeed")
 _WHAT_RUNS = {
     Source.MEASURED: "Each trial runs its layout on every rank.",
     Source.PROFILED: "One rank's share of a few layers is timed; communication and memory are predicted.",
@@ -73,7 +75,8 @@ def job_lines(request: Request) -> list[str]:
         f"A step is {job.global_batch_size} sequences of {model.seq_length} tokens.",
     ]
     if (workload := job.workload) and not workload.is_pretraining:
-        lines.append(f"The workload is {workload.objective}, {workload.method}, with {workload.optimizer}.")
+        adapters = f" It has {workload.adapters}." * (workload.method != "full")
+        lines.append(f"The workload is {workload.objective}, {workload.method}, with {workload.optimizer}.{adapters}")
     if max(job.hardware.num_nodes, *request.node_counts[1:], 1) > 1:
         network = job.hardware.device.network_gbps_per_node
         lines.append(f"The network is taken to be {network:g} Gb/s a node (hardware.network_gbps_per_node).")
@@ -86,6 +89,7 @@ def show_evidence(request: Request, source: Source, why: str, stored: int) -> No
         again = shlex.join(["hpsearch", *request.arguments])
         if request.machine.has_slurm:
             say(f"To measure it on Slurm: {again} cluster=slurm")
+            say("Or use hardware=local on the machine that will train.")
         else:
             say("To measure it, add cluster=slurm on a login node, or hardware=local on the machine that will train.")
     if stored:
@@ -128,12 +132,22 @@ def show_ranking(request: Request, ranking: Ranking) -> None:
 def doubts(ranking: Ranking, next_up: str | None) -> list[str]:
     """Reasons why row 1 may not be the best. They go wherever it is named."""
     winner, found = ranking.ranked[0], []
-    broken = (result for result in ranking.failed if result.status.may_be_a_mishap)
+    broken = [result for result in ranking.failed if result.status.may_be_a_mishap]
     if rival := next((one for one in broken if one.estimate.step_time < winner.estimate.step_time), None):
         found.append(failed_rival(rival.layout.name, rival.status))
+    elif broken:
+        found.append(
+            f"{broken[0].layout.name} ended in {broken[0].status}, which may have kept layouts like it from a trial. "
+            "If that was bad luck, add trials.retry_failed=true."
+        )
     if winner.outcome.extrapolated:
         found.append("Row 1's time is extrapolated from shortened steps: raise the search's limit to time whole ones.")
     return found + ([unfinished(next_up)] if next_up else [])
+
+
+def counts_samples(job: Job) -> bool:
+    """Rather than tokens and days."""
+    return job.workload is not None and job.workload.objective != "lm"
 
 
 def winner_sentence(request: Request, ranking: Ranking) -> str:
@@ -143,10 +157,12 @@ def winner_sentence(request: Request, ranking: Ranking) -> str:
     verb = "takes" if ranking.source is Source.MEASURED else "is predicted to take"
     job, workload = request.job, request.job.workload
     sentence = f"The fastest layout has {describe_layout(winner.layout)}. It {verb} {figure(winner.step_time)} s a step"
-    if workload and workload.objective != "lm":  # whose runs are counted in samples
-        sentence += f", which is {figure(job.global_batch_size / winner.step_time)} samples a second."
+    if counts_samples(job):
+        steps = counted(winner.layout.micro_batches(job.global_batch_size), "accumulation step")
+        sentence += f" ({steps}), which is {figure(job.global_batch_size / winner.step_time)} samples a second."
     else:
-        sentence += f", so {figure(days)} days for {request.training_tokens / 1e9:g}B tokens."
+        hours = f" and {figure(days * 24 * job.hardware.world_size)} GPU-hours" * (job.hardware.device.kind == "cuda")
+        sentence += f", so {figure(days)} days{hours} for {request.training_tokens / 1e9:g}B tokens."
     if not (workload and winner.layout.offload):
         return sentence
     # What is trained waits there with its gradient and Adam's state, in fp32.
@@ -155,10 +171,23 @@ def winner_sentence(request: Request, ranking: Ranking) -> str:
     return sentence + f" Each node needs about {readable(size)} of host memory, which is not checked." * (size > 0)
 
 
+def nothing_was_run(request: Request) -> str:
+    return f"Nothing was run: every figure is predicted, for {request.trainer.name}. {margin(request)}"
+
+
+def margin(request: Request) -> str:
+    unchecked = "that trainer" if not request.trainer.fitted else "experts" if request.job.model.num_experts else None
+    caveat = f"No real run with {unchecked} has been compared. " if unchecked else ""
+    return f"{caveat}Leave a margin for error (docs/accuracy.md) and for downtime."
+
+
 def what_was_observed(request: Request, ranking: Ranking) -> str:
     if ranking.source is Source.TRACED:
+        own = request.production and request.production.trainer
         return (
-            "No time was measured: step times, and so the order, come from the cost model.\n"
+            f"No time was measured: step times, and so the order, are predicted, for {request.trainer.name}. "
+            + f"For your trainer's own speeds, add engine={own}. " * (own in _HAVE_ENGINES)
+            + f"{margin(request)}\n"
             "Tensor memory was observed, by running each layout's fullest stage on fake tensors. "
             "The allocator's slack and the CUDA context are modelled."
         )
@@ -168,7 +197,7 @@ def what_was_observed(request: Request, ranking: Ranking) -> str:
             "communication, the pipeline and memory are modelled."
         )
     if ranking.source is Source.PREDICTED:
-        return f"Nothing was run: every figure is predicted, for {request.trainer.name}."
+        return nothing_was_run(request)
     device, winner = request.job.hardware.device, ranking.ranked[0]
     engine = "the built-in engine" if request.engine == "torch" else f"engine={request.engine}"
     where = "CPUs, which say nothing about a GPU" if device.kind == "cpu" else "GPUs"

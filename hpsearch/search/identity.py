@@ -54,5 +54,16 @@ def as_stored(identity: dict[str, Any], stored: Sequence[dict[str, Any]]) -> dic
     return identity if is_current else identity | {"engine": alike[-1]["engine"]}
 
 
+def differences(one: dict[str, Any], other: dict[str, Any]) -> list[str]:
+    found = []
+    for key in one | other:
+        ours, theirs = one.get(key), other.get(key)
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            found += [f"{key}.{inner}" for inner in differences(ours, theirs)]
+        elif json.dumps(ours) != json.dumps(theirs):
+            found.append(key)
+    return found
+
+
 def fingerprint(identity: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:16]

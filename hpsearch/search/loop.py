@@ -1,5 +1,6 @@
 """The search loop: pick, run, store, and say why it stopped."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -13,21 +14,26 @@ from hpsearch.search.methods import Method
 from hpsearch.search.ranking import Expectations
 from hpsearch.search.store import Store
 
+_NEWS_SECONDS = 120
+
 
 class Progress(Protocol):
     def started(self, orders: list[Order], in_line: int) -> None:
         """`in_line` is how many more are wanted as things stand."""
 
+    def waiting(self) -> None: ...
+
     def finished(self, number: int, trial: Trial, results: Sequence[Result]) -> None: ...
 
 
-def stored_trials(store: Store, method: Method, *, retry_failed: bool = False) -> list[Trial]:
-    """Those that still count. A failure that is worth retrying no longer does once it has been retried."""
+def stored_trials(store: Store, method: Method, *, retry_failed: bool = False, time_limit: float = 0) -> list[Trial]:
+    """Those that still count. A mishap does not once it is retried, nor a timeout under less time than there is now."""
     trials = store.trials()
     latest = {trial.layout: trial for trial in trials}
 
     def is_void(trial: Trial) -> bool:
-        return trial.outcome.status.may_be_a_mishap and (retry_failed or trial is not latest[trial.layout])
+        is_due = retry_failed or (trial.outcome.time_limit or math.inf) < time_limit
+        return trial.outcome.status.may_be_a_mishap and (is_due or trial is not latest[trial.layout])
 
     return method.usable([trial for trial in trials if not is_void(trial)])
 
@@ -63,7 +69,8 @@ class Search:
                     return self.method.when_done
                 in_line = min(len(wanted) - 1, self.limits.max_trials - len(trials) - len(running))
                 self.progress.started(list(running.values()), max(in_line, 0))
-                done, _ = wait(running, return_when=FIRST_COMPLETED)
+                while not (done := wait(running, _NEWS_SECONDS, FIRST_COMPLETED).done):
+                    self.progress.waiting()
                 for future in sorted(done, key=lambda future: future.exception() is not None):
                     trials.append(Trial(running.pop(future).layout, future.result()))
                     self.store.add(trials[-1])

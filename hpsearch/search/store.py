@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 
 from hpsearch.core.errors import InputError
 from hpsearch.core.trial import Status, Trial
-from hpsearch.search.identity import as_stored, fingerprint
+from hpsearch.search.identity import as_stored, differences, fingerprint
 
 FORMAT_VERSION = 1
 STORE_FILE = "trials.journal"
@@ -37,14 +37,19 @@ class Store:
         for study in studies.values():
             if (version := study.user_attrs.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
                 raise InputError(f"{self._path} has format {version}, which needs a newer hpsearch than this one.")
-        if any_versions:
-            names = (name for name in studies if optuna.load_study(storage=storage, study_name=name).trials)
-            identity = as_stored(identity, [studies[name].user_attrs["identity"] for name in names])
+        used = (name for name in studies if optuna.load_study(storage=storage, study_name=name).get_trials(False))
+        self._identities = [studies[name].user_attrs["identity"] for name in used]
+        identity = as_stored(identity, self._identities) if any_versions else identity
         self.identity, name = identity, fingerprint(identity)
         self._study = (optuna.load_study if name in studies else optuna.create_study)(storage=storage, study_name=name)
         for key, value in {"format_version": FORMAT_VERSION, "identity": identity}.items():
             if key not in self._study.user_attrs:
                 self._study.set_user_attr(key, value)
+
+    def nearest_differs_in(self) -> str:
+        """Of the searches that have trials here."""
+        found = sorted((differences(self.identity, other) for other in self._identities), key=len)
+        return ", ".join(found[0]) if found else ""
 
     def trials(self) -> list[Trial]:
         return [_TRIAL.validate_python(stored.user_attrs["trial"]) for stored in self._study.get_trials(deepcopy=False)]

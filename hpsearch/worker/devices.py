@@ -3,6 +3,7 @@
 import os
 import resource
 import statistics
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ import pynvml
 import torch
 
 from hpsearch.core.hardware import DeviceKind
+from hpsearch.core.protocol import NO_GPU
 from hpsearch.core.trial import GpuReadings
 from hpsearch.worker.memory import counting_tensors
 
@@ -63,6 +65,8 @@ class Cuda:
     backend = "nccl"
 
     def __init__(self) -> None:
+        if not torch.cuda.is_available():
+            raise RuntimeError(f"{NO_GPU}: it is version {torch.__version__}, under {sys.executable}")
         self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(self.device)
         self._samples: dict[str, list[float]] = {"utilization": [], "power": [], "temperature": []}

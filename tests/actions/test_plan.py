@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from hpsearch import api
 from hpsearch.actions.calibrate import with_own_rates
 from hpsearch.cli import main
 from tests.builders import read_rows, request, train
@@ -74,3 +75,28 @@ def test_this_machine_is_measured_once_and_the_users_own_figure_stays(launcher):
     assert (device.memory_gb_per_s, device.link_gb_per_s) != (typical.memory_gb_per_s, typical.link_gb_per_s)
     assert device.link_latency_us == 7
     assert with_own_rates(asked, None).job.hardware.device == device
+
+
+def test_a_comparison_names_the_fewest_nodes_that_meet_the_deadline_and_is_never_overwritten(capsys):
+    job = ["search_config=llama/8b", "action=plan", *train(num_nodes="[1,2,4]", num_tokens_in_b=10)]
+    assert main([*job, "engine.profile=megatron"]) == 0
+    days = float(read_rows(Path("results/llama/8b/scaling.csv"))[1]["Days to Train"])
+    capsys.readouterr()
+    assert main([*job, "engine.profile=megatron", *train(max_training_days=1.01 * days)]) == 0
+    assert "are 2 nodes, or 16 GPUs" in capsys.readouterr().out
+    assert main([*job, "engine.profile=torchtitan"]) == 0
+    assert "No real run with that trainer" in capsys.readouterr().out
+    (earlier,) = Path("results/llama/8b").glob("earlier/*/scaling.csv")
+    assert read_rows(earlier)[0]["Predicted For"] == "Megatron-LM"
+
+
+def test_the_api_compares_node_counts_however_they_are_given():
+    api.plan("llama/8b")
+    choices = api.plan("llama/8b", {"search_config.train_settings.num_nodes": "[1,4]"})
+    assert [one.tp * one.pp * one.dp for one in choices] == [8, 32]
+
+
+def test_a_config_dir_one_level_too_high_is_refused(capsys):
+    Path("tool/conf").mkdir(parents=True)
+    assert main(["--config-dir", "tool", "action=plan"]) == 2
+    assert "Did you mean tool/conf?" in capsys.readouterr().err

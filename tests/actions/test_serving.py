@@ -233,3 +233,26 @@ def test_bad_input_stops_both_searches_before_anything_is_written(capsys, argume
     message = capsys.readouterr().err
     assert all(word in message for word in words), message
     assert not Path("results").exists()
+
+
+def test_where_nothing_is_run_the_speeds_are_those_of_the_server_that_gets_a_script(capsys):
+    sizes = infer(max_latency_ms=4000, input_len=1024, output_len=128)
+    assert main([*ONLY, "search_config=llama/70b", "hardware=h100", *sizes]) == 0
+    assert "predicted, for vLLM" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("name", "changes"), [("other.json", {}), ("config.json", {"num_layers": 9})])
+def test_vllm_is_given_no_folder_that_holds_another_model(name, changes):
+    config = written(TOYS["llama"], Path("model")).rename(Path("model", name))
+    assert (
+        main([*ONLY, "search_config=hf/auto", "hardware=a100", *train(hf_config=config, logs=FOLDER, **changes)]) == 0
+    )
+    assert arguments_of(LAUNCH / "vllm.sh", "mine")[:2] == ["serve", "mine"]
+
+
+def test_the_page_and_the_script_say_that_a_ranking_is_unfinished_and_go_with_its_winner():
+    page = LAUNCH.parent / "report.html"
+    assert main([*ONLY, *on_benchmark(), *train(limit_search_runs=1)]) == 0
+    assert "unfinished" in page.read_text() and "unfinished" in (LAUNCH / "vllm.sh").read_text()
+    assert main([*ONLY, *on_benchmark("./missing")]) == 1
+    assert not page.exists() and list(FOLDER.glob("earlier/*/final_result/report.html"))

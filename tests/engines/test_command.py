@@ -128,6 +128,37 @@ def test_a_port_clash_is_retried_on_another_port_a_bounded_number_of_times():
     assert len(set(Path("ports2").read_text().split())) > 1
 
 
+def test_a_network_fault_is_retried_and_any_other_crash_casts_doubt_on_row_1(capsys):
+    body = f"""
+    echo >>runs$HPSEARCH_MBS
+    if [ $HPSEARCH_MBS = 1 ]; then echo 'ValueError: no'; exit 1; fi
+    [ $(wc -l <runs2) = 2 ] || {{ echo 'DistBackendError: NCCL error: there was a network error'; exit 1; }}
+    {STEADY}
+    """
+    assert main(on_script(body)) == 0
+    assert [row["MBS"] for row in ranked()] == ["2"] and Path("runs1").read_text() == "\n"
+    files = [(LAUNCH / "command.sh").read_text(), (LAUNCH.parent / "report.html").read_text()]
+    assert all("trials.retry_failed=true" in text for text in (capsys.readouterr().out, *files))
+
+
+def test_a_timeout_runs_again_once_it_has_more_time():
+    body = f"echo >>runs; sleep 0.5; {STEADY}"
+    for minutes, code, runs in ((0.002, 1, 1), (0.002, 1, 1), (1, 0, 2)):
+        assert main(on_script(body, mbs=[1], max_minutes_per_run=minutes)) == code
+        assert Path("runs").read_text() == "\n" * runs
+
+
+def test_a_knob_that_the_command_seems_not_to_take_gets_a_warning(capsys):
+    arguments = on_script("", "engine.command=train --mbs {mbs}", "engine.knobs=[tp,mbs]", "action=plan")
+    assert main(arguments) == 0 and "no placeholder for tp." in capsys.readouterr().out
+
+
+def test_a_report_of_another_job_says_what_differs(capsys):
+    assert main(arguments := on_script(STEADY, mbs=[1])) == 0
+    assert main([*arguments, *train(seq_length=64), "action=report"]) == 2
+    assert "differs in model.seq_length." in capsys.readouterr().err
+
+
 def test_every_knob_arrives_and_only_those_that_it_has_are_searched():
     body = f'echo "$@ $HPSEARCH_TP $HPSEARCH_PP $HPSEARCH_DP $HPSEARCH_MBS $HPSEARCH_ACT_CKPT_LAYERS" >>seen; {STEADY}'
     words = "{tp} {pp} {dp} {mbs} {act_ckpt_layers} {gbs}"

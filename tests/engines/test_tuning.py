@@ -10,6 +10,7 @@ import pytest
 import yaml
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from hpsearch import api
 from hpsearch.actions.engines import engine_for
@@ -20,7 +21,7 @@ from hpsearch.plan.planner import Plan
 from hpsearch.plan.tuning.parameters import count_parameters
 from hpsearch.search.guide.options import options_of
 from hpsearch.worker.families import family_of, transformers_config
-from tests.builders import read_rows, request, train
+from tests.builders import layout, read_rows, request, train
 
 ROOT = Path(__file__).parents[2]
 SMALL = train(gpus_per_node=2, hidden_size=64, seq_length=32, vocab_size=256, max_steps_per_run=20)
@@ -51,7 +52,7 @@ def trial(launcher, arguments, knobs, **changes):
         ("opt/tiny_sft", workload(optimizer="rmsprop"), {"mbs": 2, "act_ckpt_layers": 1}),
         ("llama/tiny_lora", ["engine=deepspeed"], {"mbs": 4, "zero_stage": 2}),
         ("llama/tiny_dpo", workload(optimizer="adamw_8bit"), {"mbs": 2}),
-        ("llama/tiny_grpo", [], {"mbs": 4}),
+        ("llama/tiny_grpo", workload(optimizer="paged_adamw_8bit"), {"mbs": 4}),
         ("gpt_neox/tiny_qlora", workload(optimizer="lion"), {"mbs": 4}),
         ("gpt_neox/tiny_qlora", workload(method="qlora_8bit"), {"mbs": 4, "act_ckpt_layers": 2}),
         ("gpt_neox/tiny_ppo", workload(ppo_epochs=1), {"mbs": 6, "rollout_chunk": 12}),
@@ -138,6 +139,54 @@ def test_the_launch_file_trains_what_was_searched_and_says_where_theirs_differs(
     assert all(words in said for words in ("max-length of 128", "method is lora", "lora-r is 64"))
     assert "--max_length 512" in (launch / "accelerate.sh").read_text()
     assert "FULL_STATE_DICT" in (launch / "accelerate.yaml").read_text()  # or save_model() writes nothing
+
+
+def test_a_trl_config_file_is_compared_with_the_search_too(capsys):
+    Path("sft.yaml").write_text("max_length: 96\ndtype: float32\nlora_target_modules: [v_proj, k_proj]\nlora_r: 4")
+    command = "production.command=python sft.py --config sft.yaml --lora_r 8"
+    assert main(["search_config=opt/350m_sft", command, *workload(method="lora")]) == 0
+    said = capsys.readouterr().out
+    assert all(words in said for words in ("max-length of 96", "dtype is float32", "modules is k_proj v_proj"))
+    assert "lora-r" not in said
+
+
+def test_frozen_weights_cost_no_time_for_each_micro_batch():
+    """They have no gradients to add up, so a small micro-batch must not be charged for any."""
+    asked = request("search_config=llama/8b", *workload(method="lora"), *train(num_nodes=1, global_batch_size=256))
+    cost = Plan(asked.job, asked.trainer, asked.space).cost
+    small, large = (cost.step_time(layout(32, dp=8, mbs=mbs)).pointwise for mbs in (1, 32))
+    assert small == pytest.approx(large, rel=0.03)
+
+
+@pytest.mark.parametrize("is_sharegpt", [False, True])
+def test_chats_get_the_tokens_that_transformers_gives_them(is_sharegpt):
+    words = ["?", "<s>", "user", "assistant", "be", "brief", "a", "b"]
+    encoder = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "?"))
+    encoder.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=encoder, bos_token="<s>")
+    tokenizer.chat_template = (
+        "{{ bos_token }} be brief {% for turn in messages %}{{ turn.role }} "
+        "{% generation %}{{ turn.content }} {% endgeneration %}{% endfor %}"
+    )
+    tokenizer.save_pretrained("tokenizer")
+    chat = [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "b"}]
+    turns = [{"from": "human", "value": "a b"}, {"from": "gpt", "value": "b"}]
+    Path("chats.jsonl").write_text(json.dumps({"conversations": turns} if is_sharegpt else {"messages": chat}))
+    asked = request("search_config=opt/tiny_sft", *workload(data_file="chats.jsonl", tokenizer="tokenizer"))
+    assert asked.job.workload.samples == (tuple(tokenizer.apply_chat_template(chat)["input_ids"]),)
+
+
+@pytest.mark.slow
+def test_a_model_of_no_known_family_is_fine_tuned_and_served_with_one_table():
+    sizes = {"hidden_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 64}
+    config = {"model_type": "phi", "vocab_size": 16384, "tie_word_embeddings": True, **sizes}
+    Path("phi.json").write_text(json.dumps(config))
+    job = train(hf_config="phi.json", gpus_per_node=1, seq_length=16, global_batch_size=1, limit_search_runs=1)
+    serving = [f"search_config.inference_settings.benchmark.{key}" for key in ("batch_sizes=1", "input_len=4")]
+    assert main(["search_config=hf/auto", "hardware=cpu", *job, *workload(method="lora"), "engine=accelerate"]) == 0
+    assert main(["search_config=hf/auto", "hardware=cpu", *job, *serving, "run_training_hp_search=false"]) == 0
+    (row,) = read_rows(Path("results/hf/phi/final_result/inference_summary.csv"))
+    assert float(row["Peak Memory GiB"]) * 2**30 < 1.5 * 16384 * 64 * 4
 
 
 def test_offload_is_offered_where_nothing_else_fits_one_gpu():

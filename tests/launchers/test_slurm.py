@@ -269,3 +269,9 @@ def test_a_submission_whose_answer_is_lost_is_not_made_twice(monkeypatch, tmp_pa
 def test_a_login_node_learns_the_card_from_slurm():
     asked = request("search_config=gpt3/7b", "cluster=bcm", machine=detect_machine())
     assert asked.job.hardware.device.name == "H100 80GB"
+
+
+def test_the_toy_takes_the_gpus_that_a_node_has_and_stops_where_torch_sees_none(capsys):
+    assert main(["cluster.environment={CUDA_VISIBLE_DEVICES:''}", *SLURM]) == 1
+    said = capsys.readouterr()
+    assert "1 node of 2 x" in said.out and "No trial can run" in said.err and "torch sees no GPU" in said.err

@@ -8,7 +8,9 @@ from hpsearch.search.loop import Search, stored_trials
 from hpsearch.search.methods import method_for
 from hpsearch.search.store import Store
 
-QUIET = SimpleNamespace(started=lambda orders, in_line: None, finished=lambda number, trial, results: None)
+QUIET = SimpleNamespace(
+    started=lambda orders, in_line: None, waiting=lambda: None, finished=lambda number, trial, results: None
+)
 
 
 def timed(seconds, size=1, **more):

@@ -78,3 +78,22 @@ def test_a_leader_that_met_the_limit_by_luck_is_timed_again():
 def test_a_broken_engine_costs_two_trials_for_each_tp_and_pp():
     rows, trials = search(lambda layout: Outcome(Status.ERROR), limit=3)
     assert not rows and len(trials) <= 2 * len({(layout.tp, layout.pp) for layout in PLAN.valid})
+
+
+def test_one_error_does_not_hide_the_best_tp_and_pp():
+    def truth(layout):
+        return timed(PLAN.estimate(layout).step_time)
+
+    best, luck = search(truth, limit=3)[0][0].result.layout, iter([Outcome(Status.ERROR)])
+    winner = search(lambda layout: next(luck, None) or truth(layout), limit=3)[0][0].result.layout
+    assert (winner.tp, winner.pp) == (best.tp, best.pp)
+
+
+def test_a_server_that_always_fills_the_card_still_gets_larger_batches():
+    def truth(layout):
+        nearly_full = int(0.92 * PLAN.job.hardware.device.memory_bytes)
+        return replace(timed(PLAN.estimate(layout).step_time / 2), device_bytes=nearly_full)
+
+    meeting = [row.layout for row in PLAN.fitting if truth(row.layout).step_time <= 1.5]
+    best = max(meeting, key=lambda layout: per_gpu(layout, truth(layout).step_time))
+    assert search(truth, limit=1.5, fills_memory=True)[0][0].result.layout == best

@@ -34,7 +34,8 @@ def read_ending(folder: Path, state: str = "") -> Ending:
         if NO_ANSWER.search(log):
             return Ending("lost", detail="Slurm did not answer")
         cause = " ".join(log.split())[-500:] or f"it left no log. Do the nodes share {folder}?"
-        raise SchedulerError(f"A trial could not start: {cause}")
+        hint = " srun's options come from training_container and cluster.srun_args." * ("unrecognized option" in cause)
+        raise SchedulerError(f"A trial could not start: {cause}{hint}")
     if failed := _TASK_FAILED.search(log):
         number = _SIGNALS.get((failed[3] or "").removesuffix(" (core dumped)").strip(), 0)
         return Ending("failed", int(failed[1]), int(failed[2] or -number or 1))

@@ -43,6 +43,13 @@ def cancel_left_over(folder: Path) -> bool:
     return True
 
 
+def _what_was_asked(launch: Launch) -> str:
+    script = launch.folder / JOB_SCRIPT
+    options = re.findall(r"^#SBATCH (--(?!job-name|output|open-mode|ignore-pbs)\S+)", tail(script), re.MULTILINE)
+    keys = "num_nodes, gpus_per_node, max_minutes_per_run and the keys under cluster"
+    return f"It asked for {' '.join(options)}, which follow from {keys}. See {script}."
+
+
 class JobLauncher:
     def __init__(self, cluster: Cluster, tell: Callable[[str], None]) -> None:
         self._cluster, self._tell = cluster, tell
@@ -99,7 +106,7 @@ class JobLauncher:
             patiently(submit, self._closing)
         except RefusalError as error:
             (launch.folder / _NAME_FILE).unlink(missing_ok=True)
-            raise SchedulerError(f"Slurm refused {launch.folder / JOB_SCRIPT}: {error}") from None
+            raise SchedulerError(f"Slurm refused a job: {error}\n{_what_was_asked(launch)}") from None
         return name
 
     def _follow(self, name: str, launch: Launch, watcher: Watcher | None) -> Ending:
@@ -116,8 +123,7 @@ class JobLauncher:
                 watchdog = watchdog or Watchdog(launch)
                 verdict = self._watch(launch, watcher, watchdog)
             elif job.state == "PENDING" and _NEVER_STARTS.fullmatch(job.reason):
-                refused = f"Slurm will never start {launch.folder / JOB_SCRIPT}: {job.reason}"
-                raise SchedulerError(f"{refused}. Check its partition, time limit and size.")
+                raise SchedulerError(f"Slurm will never start a job: {job.reason}.\n{_what_was_asked(launch)}")
             else:
                 if job.state == "PENDING" and job.reason not in ("None", told):
                     self._tell(f"Job {job.id} is waiting: {(told := job.reason)}.")

@@ -15,8 +15,8 @@ def allocated_nodes() -> int:
     return int(count) if count.isdigit() else 0
 
 
-def gpu_descriptions(partition: str | None, constraint: str | None, in_allocation: bool) -> list[str]:
-    """For each kind of node with GPUs that a trial could get: the site's names for its GPUs and features."""
+def gpu_descriptions(partition: str | None, constraint: str | None, in_allocation: bool) -> dict[str, int]:
+    """For each kind of GPU node that a trial could get: the names of its GPUs and features, and its GPU count."""
     where = [f"--partition={partition}"] if partition else []
     if in_allocation:
         where = [f"--nodes={os.environ.get('SLURM_JOB_NODELIST', '')}"]
@@ -24,14 +24,18 @@ def gpu_descriptions(partition: str | None, constraint: str | None, in_allocatio
     try:
         table = patiently(ask, threading.Event())
     except RefusalError:
-        return []  # a plan can do without, and a submission will bring Slurm's message
+        return {}  # a plan can do without, and a submission will bring Slurm's message
     rows = [line.split() for line in table.splitlines()]
-    descriptions = {
-        " ".join([*re.findall(r"gpu:([A-Za-z][^:,(]*)", resources), *features.split(",")])
+    return {
+        " ".join([*re.findall(r"gpu:([A-Za-z][^:,(]*)", resources), *features.split(",")]): _gpus_in(resources)
         for name, resources, features in (row for row in rows if len(row) == 3)
         if (where or name.endswith("*")) and "gpu" in resources and _satisfies(features.split(","), constraint)
     }
-    return sorted(descriptions)
+
+
+def _gpus_in(resources: str) -> int:
+    """Such as gpu:a100:8(S:0-1). It is 0 where that is not said."""
+    return sum(map(int, re.findall(r"\bgpu(?::[^:,(]+)*?:(\d+)(?=[(,]|$)", resources)))
 
 
 def _satisfies(features: Iterable[str], constraint: str | None) -> bool:

@@ -25,6 +25,8 @@ class TuningCost(CostModel):
         super().__init__(job, trainer)
         self._workload, self._counts = workload, count_parameters(job.model, workload)
         self._tuning_clock = TuningClock(job, workload, trainer, self._counts)
+        if workload.method != "full":
+            self._trained_share = self._counts.trained / self._counts.of_model
 
     def step_time(self, layout: Layout) -> Time:
         return super().step_time(layout) if layout.pp > 1 else self._tuning_clock.step(layout, self.pieces(layout))

@@ -20,6 +20,8 @@ _OPTIMIZERS = {
     "adamw": (2, 0, 0),
     "adamw_unfused": (2, 0, 1),
     "adamw_8bit": (0, 2, 0),
+    "paged_adamw_8bit": (0, 2, 0),  # counted whole, since a step that pages is slow
+    "paged_adamw_32bit": (0, 8, 0),
     "adafactor": (0, 0, 0),  # a row and a column for each matrix
     "lion": (0, 4, 0),
     "rmsprop": (1, 0, 1),

@@ -45,7 +45,8 @@ class TuningClock:
         training = weighted_sum(
             [*((_FORWARD, time) for time in plain[:lowest]), *((1, time) for time in layers[lowest:])]
         )
-        training = weighted_sum([(1, training), (1, pieces.embedding.time), (head_share, pieces.head.time)])
+        embedding = not self._counts.frozen  # most of its time goes to its gradient
+        training = weighted_sum([(1, training), (embedding, pieces.embedding.time), (head_share, pieces.head.time)])
         if workload.method != "full":  # of a product's three passes, the one for its weights falls away
             adapters = sum(len(adapted(self._architecture.layers[kind], workload.lora_targets)) for kind in kinds)
             launching = adapters * _KERNELS_PER_ADAPTER * self._trainer.host_us_per_kernel * 1e-6

@@ -18,10 +18,12 @@ from hpsearch.report.metrics import GRID_SECONDS, GRID_STEPS, START_SECONDS
 from hpsearch.report.page.charts import Chart, Line, Point, kind_of, limit_line, scatter
 from hpsearch.report.page.rendering import render
 from hpsearch.report.terminal import figure
-from hpsearch.report.training import job_lines, what_was_observed, winner_sentence
+from hpsearch.report.training import counts_samples, job_lines, what_was_observed, winner_sentence
 
 _KNOBS = ("TP", "PP", "DP", "VP", "CP", "EP", "MBS", "Act Ckpt Layers", "ZeRO Stage", "Offload", "Rollout Chunk")
 _WHEN_IDLE = {"VP": "1", "CP": "1", "EP": "1", "Offload": "0", "Rollout Chunk": ""}
+_OF_SAMPLES = {"Samples/s": "Samples per Second", "GiB": "Peak Memory GiB"}
+_OF_TOKENS = {"Tokens/s": "Tokens per Second", "GiB": "Peak Memory GiB", "MFU": "MFU", "Days": "Days to Train"}
 _MOST_BREAKDOWNS, _MOST_REASONS = 5, 12
 
 
@@ -43,6 +45,7 @@ def write_training_part(
 ) -> None:
     """After the summary, whose figures it shows."""
     ranked, capacity = read_rows(folder.summary), request.job.hardware.device.memory_bytes / GIB
+    figures = _OF_SAMPLES if counts_samples(request.job) else _OF_TOKENS
     part = render(
         "training",
         job=[*job_lines(request), *request.notes],
@@ -53,6 +56,7 @@ def write_training_part(
         cost=_cost(request, ranking, candidates, trials),
         ranked=ranked,
         knobs=[knob for knob in _KNOBS if {row[knob] for row in ranked} != {_WHEN_IDLE.get(knob)}],
+        figures={name: column for name, column in figures.items() if ranked[0][column]},
         memory_chart=_speed_against_memory(request, ranking),
         capacity_gib=capacity,
         limit_gib=capacity * (1 - request.space.memory_headroom),
@@ -71,10 +75,11 @@ def _with_kinds(ranking: Ranking) -> list[tuple[Result, str]]:
 
 
 def _speed_against_memory(request: Request, ranking: Ranking) -> Chart:
-    """A layout that ran out of memory has no speed, and stands on the axis."""
+    """A layout that ran out of memory has no speed, and stands on the axis, at the limit or beyond."""
+    capacity = request.job.hardware.device.memory_bytes
     points = [
         Point(
-            (result.peak_bytes or result.estimate.memory.total) / GIB,
+            (result.peak_bytes or max(result.estimate.memory.total, capacity * (kind == "oom"))) / GIB,
             request.job.tokens_per_step / result.step_time if result.step_time and kind != "oom" else 0,
             kind,
             result.layout.name,
@@ -82,7 +87,7 @@ def _speed_against_memory(request: Request, ranking: Ranking) -> Chart:
         for result, kind in _with_kinds(ranking)
         if result.step_time or kind == "oom"
     ]
-    limit = limit_line(request.job.hardware.device.memory_bytes / GIB, "device limit", points)
+    limit = limit_line(capacity / GIB, "device limit", points)
     return scatter("Peak memory, GiB", "Tokens a second", points, limit)
 
 
@@ -118,7 +123,7 @@ def _cost(request: Request, ranking: Ranking, candidates: Sequence[Candidate], t
         f", for {figure(spent)} {unit}." if spent else ", on no GPU."
     )
     return (
-        f"{ours if trials else 'This search ran nothing.'} A full grid, with {GRID_STEPS} steps of each of the "
+        f"{ours if trials else 'This search ran nothing.'} A full grid search, with {GRID_STEPS} steps of each of the "
         f"{counted(len(steps), 'layout')} predicted to fit, would take an estimated "
         f"{figure(grid * hardware.world_size / seconds_in_unit)} {unit}."
     )
