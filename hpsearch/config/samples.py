@@ -21,10 +21,12 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 Chat = list[dict[str, Any]]
 
 
-def read_samples(path: Path, field: str | None, tokenizer: str, longest: int) -> tuple[tuple[int, ...], ...]:
+def read_samples(path: Path, field: str | None, tokenizer: str | None, longest: int) -> tuple[tuple[int, ...], ...]:
     """Each line of text, or one field of each line of JSON."""
     is_json = path.suffix.lower() in (".jsonl", ".json", ".ndjson")
     records = [_field(path, number, line, field) if is_json else line for number, line in _first_lines(path)]
+    if tokenizer is None:
+        raise InputError(f"{_KEY}data_file needs {_KEY}tokenizer: a hub name, a folder or a tokenizer.json.")
     encoder, has_chats = _encoder(tokenizer), any(isinstance(record, list) for record in records)
     as_text = _chat_template(tokenizer) if has_chats else str
     texts = [(record if isinstance(record, str) else as_text(record))[: 64 * longest] for record in records]

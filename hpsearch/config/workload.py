@@ -67,11 +67,11 @@ def resolve_workload(
     return workload
 
 
-def _beside(hf_config: str | None) -> str:
-    """Where the model's own tokenizer is."""
-    if hf_config is None or (hf_config.lower().endswith(".json") and Path(hf_config).name != "config.json"):
-        raise InputError(f"{_KEY}data_file needs {_KEY}tokenizer: a hub name, a folder or a tokenizer.json.")
-    return str(Path(hf_config).parent) if Path(hf_config).name == "config.json" else hf_config
+def _beside(hf_config: str | None) -> str | None:
+    """Where the model's own tokenizer is, if it has a folder or a repository."""
+    if not hf_config or not hf_config.lower().endswith(".json"):
+        return hf_config
+    return str(Path(hf_config).parent) if Path(hf_config).name == "config.json" else None
 
 
 def _problem(workload: Workload, model: ModelSpec, batch: int) -> str | None:

@@ -230,7 +230,7 @@ def test_ctrl_c_cancels_our_jobs_and_no_others():
     [
         ("cluster.partition=nowhere", "Invalid partition name specified"),
         ("cluster.constraint=nothing", "Invalid feature specification"),
-        ("cluster.partition=short", "job.sbatch: Partition"),
+        ("cluster.partition=short", "will never start a job: Partition"),
         ("cluster.setup=['module load nothing']", "module: command not found"),
         ("training_container=some/image", "unrecognized option '--container-image=some/image'"),
     ],

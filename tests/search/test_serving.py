@@ -80,13 +80,15 @@ def test_a_broken_engine_costs_two_trials_for_each_tp_and_pp():
     assert not rows and len(trials) <= 2 * len({(layout.tp, layout.pp) for layout in PLAN.valid})
 
 
-def test_one_error_does_not_hide_the_best_tp_and_pp():
-    def truth(layout):
-        return timed(PLAN.estimate(layout).step_time)
+@pytest.mark.parametrize("limit", [1, 1.5, 2, 3, 6])
+def test_one_error_costs_only_its_own_batch(limit):
+    def latency(layout):
+        return PLAN.estimate(layout).step_time
 
-    best, luck = search(truth, limit=3)[0][0].result.layout, iter([Outcome(Status.ERROR)])
-    winner = search(lambda layout: next(luck, None) or truth(layout), limit=3)[0][0].result.layout
-    assert (winner.tp, winner.pp) == (best.tp, best.pp)
+    luck = iter([Outcome(Status.ERROR)])
+    rows, trials = search(lambda layout: next(luck, None) or timed(latency(layout)), limit)
+    others = [row.layout for row in PLAN.fitting if latency(row.layout) <= limit and row.layout != trials[0].layout]
+    assert rows[0].result.layout == max(others, key=lambda layout: per_gpu(layout, latency(layout)))
 
 
 def test_a_server_that_always_fills_the_card_still_gets_larger_batches():
