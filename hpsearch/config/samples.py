@@ -60,8 +60,9 @@ def _field(path: Path, number: int, line: str, name: str | None) -> str | Chat:
     if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
         return [_turn(turn) for turn in value]
     if not isinstance(value, str):
-        fields = ", ".join(record) or "none"
-        raise InputError(f"Line {number} of {path} has no text in {name!r}. Set {_KEY}text_field to one of: {fields}.")
+        others = ", ".join(key for key in record if key != name)
+        fix = f"Set {_KEY}text_field to one of: {others}" if others else "Mend or remove it"
+        raise InputError(f"Line {number} of {path} has no text in {name!r}. {fix}.")
     return value
 
 
