@@ -3,6 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 WITH_FLAX := .venv/.with-flax
 OLDEST := .venv/oldest
+BACKENDS := .venv/backends
 MAMBA ?= micromamba
 WHEELHOUSE := wheelhouse
 # Empty, so that variables of these names in the environment do not count.
@@ -11,24 +12,28 @@ MACHINE :=
 # The tests start thousands of processes, and each would compile the package and its trainer anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-slow test-slurm test-trainers test-oldest test-all test-gpu lint wheelhouse
+.PHONY: run test test-slow test-slurm test-backends test-trainers test-oldest test-all test-gpu lint wheelhouse
 
 # ARGS picks another search: make run ARGS="search_config=gpt3/7b"
 run: $(INSTALLED)
 	$(BIN)/python main.py $(ARGS)
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses=2 --dist=worksteal
 
 # These need root, and Debian's slurm-wlm, munge and iproute2.
 test-slurm: $(INSTALLED)
 	scripts/with_slurm.sh $(BIN)/python -m pytest -m slurm
 
+# These need root, iproute2 and micromamba.
+test-backends: $(INSTALLED) $(BACKENDS)/.installed
+	scripts/with_backends.sh $(BACKENDS) $(BIN)/python -m pytest -m backends
+
 # These need Chromium on the PATH.
 test-slow: $(WITH_FLAX)
 	$(BIN)/python -m pytest -m slow
 
-# These install releases of Megatron, torchtitan and vLLM under .venv/releases/.
+# These install releases of Megatron, torchtitan, vLLM and, with micromamba, llama.cpp under .venv/releases/.
 test-trainers: $(INSTALLED)
 	$(BIN)/python -m pytest -m trainers
 
@@ -36,14 +41,14 @@ test-trainers: $(INSTALLED)
 # Left out are torch.compile, which takes minutes; what needs DeepSpeed or TRL; and the count of stock transformers'
 # FLOPs, which in 5.17 includes the rotary angles. So is the estimated memory, which describes a later transformers' code.
 test-oldest: $(OLDEST)/.installed
-	$(OLDEST)/bin/python -m pytest tests/worker/test_equal_losses.py tests/worker/test_memory.py \
+	$(OLDEST)/bin/python -m pytest -m 'not gpu' tests/worker/test_equal_losses.py tests/worker/test_memory.py \
 	    tests/worker/test_generation.py tests/worker/test_tuning.py tests/models/test_contract.py \
 	    tests/models/test_other.py tests/trainers/test_pytorch.py \
 	    -k 'not (compiling or deepspeed or second_device or flops_equal or estimated_memory or runs_whole)'
 
 # Two suites at a time, the longest first. Nothing is installed into .venv while they run.
 test-all: $(WITH_FLAX)
-	$(MAKE) --jobs=2 --output-sync=target test-trainers test test-slurm test-slow test-oldest
+	$(MAKE) --jobs=2 --output-sync=target test-trainers test-slow test-slurm test-backends test-oldest test
 
 test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -m gpu
@@ -67,6 +72,12 @@ $(INSTALLED): pyproject.toml constraints.txt
 
 $(WITH_FLAX): $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[flax]'
+	touch $@
+
+$(BACKENDS)/.installed:
+	rm -rf $(BACKENDS)
+	$(MAMBA) create --yes --quiet --prefix '$(abspath $(BACKENDS))' --override-channels --channel conda-forge \
+	    kubernetes-server=1.34 kubernetes-client=1.34 etcd openssh
 	touch $@
 
 # PyPI has no CPU build of an old torch, and conda-forge has.

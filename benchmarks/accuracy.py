@@ -13,6 +13,7 @@ from pathlib import Path
 
 import fit
 import inference_accuracy
+import serving_accuracy
 from published import FILES, Run, median_errors, observations, read_recent, read_runs
 
 from hpsearch.config.catalog import load_profile
@@ -126,7 +127,7 @@ def main() -> int:
             (label, own, [f"{left_out:.1f}%", _targets_of(label)]) for label, (own, left_out) in errors.items()
         ],
         ("Verdict", "Wrong", "Rows", "Target"): [*verdict_table(runs), *recent_verdicts(recent), *serving_verdicts],
-        ("Latency", "hpsearch", "Rows", "Target"): latencies,
+        ("Latency", "hpsearch", "Rows", "Target"): [*latencies, *serving_accuracy.table(folder)],
     }
     for header, lines in tables.items():
         print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}")

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hpsearch.config.catalog import load_device
-from hpsearch.config.serving import load_server
+from hpsearch.config.catalog import load_device, load_server
 from hpsearch.core.generation import Generation
 from hpsearch.core.hardware import Hardware
 from hpsearch.core.job import Job

@@ -20,7 +20,7 @@ from hpsearch.config.layouts import read_case
 from hpsearch.config.observations import observed_in
 from hpsearch.core.errors import InputError
 from hpsearch.core.estimate import Memory, Time
-from hpsearch.core.observed import Outlook
+from hpsearch.core.observed import Posterior
 from hpsearch.cost.model import CostModel
 from hpsearch.plan.rules import refusal
 from hpsearch.search import learning
@@ -35,7 +35,7 @@ class Row:
     truth: Observation
 
 
-Scored = list[tuple[Observation, Outlook]]
+Scored = list[tuple[Observation, Posterior]]
 
 
 def blanked(run: Run) -> spreadsheet.Row:
@@ -81,8 +81,8 @@ def moved(run: Run, factors: dict[tuple[int, bool], float]) -> Iterator[Row]:
 
 def scored(seen: Sequence[Row], others: Sequence[Row], priors: learning.Priors) -> Scored:
     observations = [replace(row.truth, option=at) for at, row in enumerate(seen)]
-    outlooks = learning.forecast([row.option for row in (*seen, *others)], observations, priors)
-    return [(row.truth, outlook) for row, outlook in zip(others, outlooks[len(seen) :], strict=True)]
+    posteriors = learning.forecast([row.option for row in (*seen, *others)], observations, priors)
+    return [(row.truth, posterior) for row, posterior in zip(others, posteriors[len(seen) :], strict=True)]
 
 
 def draws(rows: Sequence[Row], count: int) -> Iterator[tuple[list[Row], list[Row]]]:
@@ -102,12 +102,14 @@ def figures(pairs: Scored) -> dict[str, float | None]:
     def share(values: Sequence[bool]) -> float | None:
         return statistics.fmean(values) if values else None
 
-    timed = [(truth.seconds, outlook) for truth, outlook in pairs if truth.seconds]
+    timed = [(truth.seconds, posterior) for truth, posterior in pairs if truth.seconds]
     return {
-        "error": statistics.median(abs(outlook.seconds / seconds - 1) for seconds, outlook in timed) if timed else None,
-        "held": share([outlook.low <= seconds <= outlook.high for seconds, outlook in timed]),
-        "caught": share([outlook.peak_bytes > 1 for truth, outlook in pairs if truth.ran_out_of_memory]),
-        "refused": share([outlook.peak_bytes > 1 for truth, outlook in pairs if not truth.ran_out_of_memory]),
+        "error": statistics.median(abs(posterior.seconds / seconds - 1) for seconds, posterior in timed)
+        if timed
+        else None,
+        "held": share([posterior.low <= seconds <= posterior.high for seconds, posterior in timed]),
+        "caught": share([posterior.peak_bytes > 1 for truth, posterior in pairs if truth.ran_out_of_memory]),
+        "refused": share([posterior.peak_bytes > 1 for truth, posterior in pairs if not truth.ran_out_of_memory]),
         "brier": statistics.fmean((one.fit_chance - (not truth.ran_out_of_memory)) ** 2 for truth, one in pairs),
     }
 

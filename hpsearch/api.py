@@ -21,7 +21,7 @@ __all__ = ["Choice", "HpsearchError", "InputError", "NoWinnerError", "load_best"
 
 @dataclass(frozen=True, kw_only=True)
 class Choice:
-    """A layout, with what is known of it. Later versions may add fields."""
+    """A layout, with its step time and memory. Later versions may add fields."""
 
     tp: int
     pp: int
@@ -56,13 +56,13 @@ def search(
 def plan(
     search_config: str, overrides: Mapping[str, object] | None = None, *, config_dir: str | Path | None = None
 ) -> list[Choice]:
-    """Every layout that is predicted to fit, fastest first. For a list of node counts, the best of each.
+    """Every layout that is predicted to fit, fastest first. For lists of node counts or cards, the best of each.
 
     Of a very large plan it returns the fastest 100, or `output_top_n`, and the fastest for each listed value.
     """
     request = _run("plan", search_config, overrides, config_dir)
     folder = request.workload.folder(request.folder)
-    if request.training.node_counts[1:]:
+    if request.is_a_comparison:
         return [_choice(row, folder.root, "Predicted ") for row in read_rows(folder.root / scale.FILE) if row["TP"]]
     return [_choice(row, folder.root, "Predicted ") for row in read_rows(folder.candidates) if row["Status"] == "ok"]
 

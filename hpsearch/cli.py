@@ -4,10 +4,8 @@ import atexit
 import gc
 import importlib.metadata
 import io
-import shutil
 import signal
 import sys
-import textwrap
 from collections.abc import Sequence
 
 from hpsearch.core.errors import HpsearchError, InputError
@@ -18,13 +16,17 @@ hpsearch finds the fastest way to lay out an LLM training job.
 
 Usage: hpsearch [KEY=VALUE ...]      (in a checkout: python main.py ...)
 
-  hpsearch from_job=train.sbatch from_log=slurm-1.out     make your job faster
-  hpsearch action=doctor                         check this machine or cluster
-  hpsearch search_config=gpt3/tiny               measure layouts on this machine
-  hpsearch model=Qwen/Qwen3-8B num_nodes=4 seq_length=8192 tp=[1,2]
-  hpsearch search_config=llama/70b hardware=h100 action=plan      predict only
-  hpsearch search_config=llama/8b cluster=slurm engine=megatron engine.path=DIR
-  hpsearch -m search_config=llama/8b hardware=a100,h100           one run each
+  Make your job faster:
+    hpsearch from_job=train.sbatch from_log=slurm-1.out
+  Plan a new job, and compare cards by cost:
+    hpsearch action=plan search_config=llama/70b engine.profile=megatron \\
+        'hardware=[h100,b200]' 'num_nodes=[8,16]' prices.h100=2.5 prices.b200=5
+  Serve a model under traffic:
+    hpsearch search_config=llama/70b hardware=h100 request_rate=20 max_ttft_ms=500
+  Check a cluster, and then measure your trainer on it:
+    hpsearch search_config=llama/8b cluster=slurm action=doctor
+    hpsearch search_config=llama/8b cluster=slurm engine=megatron engine.path=DIR
+  With no arguments, it measures a toy model on this machine.
 
   model               a Hugging Face name, a folder or a config.json
   search_config       FAMILY/SIZE: a preset, or any size such as gpt3/13b
@@ -32,12 +34,11 @@ Usage: hpsearch [KEY=VALUE ...]      (in a checkout: python main.py ...)
   tp, pp, mbs, ...    the values to search: auto, a number or a list
   action              search, plan, explain, predict, profile, report, doctor
   hardware            auto, local, or a card such as a100 or h100
-  cluster             local, slurm
+  cluster             local, slurm, ssh, kubernetes
   engine              torch, accelerate, deepspeed, command, megatron, nemo, ...
   production.trainer  megatron, nemo, bridge, deepspeed, accelerate, torchtitan
   mode                auto, full, slice, trace: what a trial runs
   strategy            guided, grid, tpe
-  run_inference_hp_search=true      search for the best serving layout too
 
   --list                      the presets and the hardware
   -c, --cfg job|hydra|all     print the config; also --resolve, --package KEY
@@ -48,7 +49,7 @@ Usage: hpsearch [KEY=VALUE ...]      (in a checkout: python main.py ...)
   -cn, --config-name NAME     the file of that folder to read, if not config
 
 A key's last part is enough, and none needs a +. ~KEY restores its default.
-Every key is explained in docs/configuration.md, or on a page that it names."""
+docs/reference.md explains every key."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -87,10 +88,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _complain(text: str) -> None:
-    width = shutil.get_terminal_size().columns
-    for line in text.split("\n"):
-        wrapped = textwrap.fill(line, width, break_long_words=False, break_on_hyphens=False)
-        print(wrapped if sys.stderr.isatty() else line, file=sys.stderr)
+    from hpsearch.report.terminal import columns, wrapped
+
+    print(wrapped(text, columns()) if sys.stderr.isatty() else text, file=sys.stderr)  # in a log, it stays one line
 
 
 def _run(arguments: Sequence[str]) -> int:

@@ -39,10 +39,7 @@ CONTRACT = (
 )
 
 
-@pytest.fixture(autouse=True)
-def empty_folder_without_gpus(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+pytestmark = pytest.mark.usefixtures("empty_folder_without_gpus")
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +102,7 @@ def test_weaker_evidence_moves_the_measurements_aside_and_says_what_it_is(search
     assert "earlier" in output and "No time was measured" in output
 
 
+@pytest.mark.slow
 def test_one_device_ranks_layouts_for_any_node_count_from_the_same_slices(capsys):
     job = [*TOY, *train(global_batch_size=16, micro_batch_sizes=1, tensor_parallel_sizes=[1, 2], max_steps_per_run=10)]
     for nodes in (2, 4):
@@ -117,6 +115,7 @@ def test_one_device_ranks_layouts_for_any_node_count_from_the_same_slices(capsys
 
 
 @pytest.mark.parametrize(("zero_stage", "reductions"), [(0, 1), (2, 2)])
+@pytest.mark.slow
 def test_a_profile_shows_that_only_zero_2_reduces_gradients_for_every_micro_batch(zero_stage, reductions):
     assert main([*TOY, "action=profile", f"layout=dp2_mbs1_zero{zero_stage}"]) == 0
     (trace,) = FOLDER.glob("profiles/*/rank1.trace.json")
@@ -208,6 +207,7 @@ def test_a_second_search_on_the_same_folder_is_refused(capsys):
 @pytest.mark.parametrize(
     ("blow", "exit_code"), [(signal.SIGINT, 130), pytest.param(signal.SIGKILL, -9, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_an_interrupted_search_leaves_no_rank_and_resumes(blow, exit_code):
     arguments = [*GRID, *train(limit_search_runs=3)]
     with subprocess.Popen([sys.executable, MAIN, *arguments], stderr=subprocess.PIPE, text=True) as controller:

@@ -94,8 +94,10 @@ def test_a_wheel_measures_traces_and_takes_the_users_folder(tmp_path):
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
 def test_a_git_url_installs(tmp_path):
-    install(tmp_path, f"git+{ROOT.as_uri()}")("search_config=gpt3/7b", "action=plan")
-    assert (tmp_path / "results/gpt3/7b/candidates.csv").exists()
+    install(tmp_path, f"git+{ROOT.as_uri()}")("search_config=gpt3/7b", "engine=megatron")
+    final = tmp_path / "results/gpt3/7b/final_result"
+    assert source_of(tmp_path, "gpt3/7b", nodes=16) == "predicted" and (final / "launch/train.sbatch").exists()
+    assert read_rows(final / "final_summary_16nodes.csv")[0]["Config Name"] in (final / "report.html").read_text()
 
 
 def test_old_libraries_stay_and_with_them_or_none_it_plans_and_times_a_trainer(tmp_path):

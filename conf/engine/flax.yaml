@@ -1,4 +1,4 @@
-# examples/train_flax.py, from the checkout. Put your own script in its place with engine.command.
+# This runs examples/train_flax.py from the checkout. To run your own script instead, set engine.command.
 name: command
 profile: flax
 command: "{python} examples/train_flax.py --mbs {mbs} --rematerialised {act_ckpt_layers}"

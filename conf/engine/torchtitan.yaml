@@ -3,7 +3,7 @@ step_time_pattern: '(?<!validate )step: +(?P<step>\d+) .*?tps: (?P<tokens_per_se
 # Pipeline stages before the last have no loss, and print a negative one.
 loss_pattern: 'step:(?<!validate step:) +\d+ +loss: +(?P<loss>[\d.]+|-?nan|-?inf)'
 peak_memory_pattern: 'memory: +(?P<reserved_gib>[\d.]+)GiB\('
-# The mesh, the pipeline's micro-batches, and from 0.2's log also the batch and the shape of the flavor that it built.
+# This reads the mesh and the pipeline's micro-batches. Version 0.2 also logs the batch and the model's shape.
 # Without EP, the etp that 0.2 logs has no effect, and is not read.
 layout_pattern: "Building device mesh with parallelism: (?P<pairs>.*?\\bep=1\\b|.*)\
   |Using pipeline schedule \\w+ with (?P<micro_batches>\\d+) microbatches\

@@ -1,5 +1,5 @@
-# Memory, peaks (dense) and multiprocessors are the maker's, here and in every file of this folder.
-# "fitted from X" marks what benchmarks/fit.py fits to published runs, with X as its prior.
+# In every file of this folder, the memory, the dense peaks and the multiprocessor count are the vendor's figures.
+# "fitted from X" marks a value that benchmarks/fit.py fits to published runs, starting from the prior X.
 name: A100 80GB
 fitted: true
 pattern: '^(?!.*PCIe).*\bA100\b'

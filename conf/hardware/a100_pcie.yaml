@@ -1,4 +1,4 @@
-# The efficiency (for its lower power limit) and the links are assumed.
+# The link rates are assumed, and so is the efficiency, which is lower because of the lower power limit.
 like: a100
 name: A100 80GB PCIe
 pattern: '^(?=.*PCIe).*\bA100\b'

@@ -1,4 +1,4 @@
-# No published run was fitted: the efficiencies and links are assumed.
+# The efficiencies and link rates are assumed, and were not fitted to any published run.
 name: A10G
 pattern: '\bA10G\b'
 memory_gb: 24

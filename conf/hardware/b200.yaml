@@ -14,7 +14,7 @@ matmul_ramp: 295  # fitted from 300
 attention_efficiency: 0.18  # assumed
 vendor_attention_efficiency: 0.389  # fitted from 0.55
 link_gb_per_s: 416  # fitted from 600
-# That link rate was fitted to TP, and is under half of the 900 that NVLink carries.
+# link_gb_per_s was fitted to TP traffic and is under half of NVLink's 900, so the next two factors may exceed 1.
 all_to_all_efficiency: 0.765  # fitted on recent from 1.2 up to 2.1
 flex_efficiency: 1.85  # fitted on recent from 1.5 up to 2.1
 link_latency_us: 3.4  # from published all-reduces of 32 KiB

@@ -1,4 +1,4 @@
-# One core, as a rank of hardware=local. These are a recent x86 core's rates under gloo.
+# One CPU core, which is a rank under hardware=local. The rates are those of a recent x86 core with gloo.
 name: CPU
 kind: cpu
 memory_gb: 4

@@ -1,4 +1,4 @@
-# GB300 NVL72: a GB200 with more memory, faster fp4, and twice the rate of exponentials for attention.
+# GB300 NVL72: a GB200 with more memory, faster fp4, and twice the throughput for attention's exponentials.
 like: gb200
 name: GB300
 pattern: '(?<![a-z\d])GB300(?!\d)'

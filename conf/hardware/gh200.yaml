@@ -1,4 +1,4 @@
-# The 96 GB part, four to a node, whose pairs are linked directly. The links are assumed.
+# This is the 96 GB model. A node has four, with a direct link between each pair. The link rates are assumed.
 like: h100
 name: GH200
 pattern: '\bGH200\b'

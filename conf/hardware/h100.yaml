@@ -2,7 +2,7 @@ name: H100 80GB
 fitted: true
 pattern: '^(?!.*(PCIe|NVL\b)).*\bH100\b'
 memory_gb: 80
-context_gib: 1.8  # what is left beside the largest reserve that a published run reached
+context_gib: 1.8  # the card's memory minus the largest reserved memory in a published run
 peak_tflops: {fp32: 67, fp16: 989, bf16: 989, fp8: 1979}
 memory_gb_per_s: 3350
 multiprocessors: 132

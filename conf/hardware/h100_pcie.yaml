@@ -1,4 +1,4 @@
-# The efficiency (for its lower power limit) and the links are assumed.
+# The link rates are assumed, and so is the efficiency, which is lower because of the lower power limit.
 like: h100
 name: H100 80GB PCIe
 pattern: '^(?=.*PCIe)(?!.*NVL\b).*\bH100\b'

@@ -1,4 +1,5 @@
-# Hopper's memory and links, with a seventh of its matrix rate. The efficiencies are assumed: so slow a processor is seldom starved.
+# It has Hopper's memory and links, with a seventh of the matrix rate. The efficiencies are assumed to be high, since so
+# slow a processor seldom waits for data.
 like: h100
 name: H20
 fitted: false

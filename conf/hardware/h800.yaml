@@ -3,4 +3,4 @@ like: h100
 name: H800
 pattern: '^(?!.*(PCIe|NVL\b)).*(?<![a-z\d])H800(?!\d)'
 stored_with_reported_memory: true
-link_gb_per_s: 170  # of 200 each way
+link_gb_per_s: 170  # the nominal rate is 200 each way

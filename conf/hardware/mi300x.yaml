@@ -1,4 +1,4 @@
-# No published run was fitted: the efficiencies and links are assumed.
+# The efficiencies and link rates are assumed, and were not fitted to any published run.
 name: MI300X
 pattern: '\bMI300X\b'
 memory_gb: 192
@@ -11,5 +11,5 @@ matmul_efficiency: 0.5
 attention_efficiency: 0.25
 memory_efficiency: 0.7
 is_mesh: true
-link_gb_per_s: 300  # over all seven links of 64
+link_gb_per_s: 300  # over all seven links, each nominally 64
 network_gbps_per_node: 3200

@@ -1,4 +1,4 @@
-# Stands in for a GPU that has no file here. Its name and memory come from the driver.
+# This file is used for any GPU that has no file here. The name and the memory then come from the driver.
 name: unknown GPU
 memory_gb: 24
 peak_tflops: {fp32: 30, fp16: 150, bf16: 150}

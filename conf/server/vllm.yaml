@@ -1,4 +1,4 @@
-# No run of vLLM was compared. Its speeds are assumed: FasterTransformer's, with CUDA graphs in place of launches.
+# For a static batch, no run of vLLM was compared: its speeds are FasterTransformer's, with CUDA graphs for launches.
 like: fastertransformer
 name: vLLM
 fused: [qkv, rotary, rms_norm, swiglu, softmax, experts, scan]
@@ -6,3 +6,34 @@ host_us_per_kernel: 1
 host_us_per_collective: 1
 prefill_tokens: 8192
 loads_quantized: true
+batching:  # under traffic, as fitted by benchmarks/serving_accuracy.py
+  max_num_seqs: 1024
+  max_num_batched_tokens: 8192
+  matmul_speed: 1.41
+  fp8_speed: 0.858
+  blockwise_speed: 0.441
+  fp4_speed: 1.15
+  widening_speed: 0.725
+  expert_speed: 0.625
+  corner: 3.83
+  pointwise_speed: 1.21
+  read_speed: 1.09
+  stored_read_speed: 0.783
+  expert_read_speed: 1.03
+  attention_speed: 0.917
+  fp8_attention_speed: 1.4
+  link_speed: 0.898
+  link_latency: 0.206
+  kernel_latency: 0.532
+  cache_speed: 0.758
+  latent_speed: 0.556
+  routing_spread: 0.501
+  imbalance: 1.51
+  attention_us: 11.3
+  latent_us: 11
+  routing_us: 11.5
+  step_us: 277
+  sequence_us: 3.13
+  prompt_us_per_layer: 438
+  request_ms: 10.6
+  lag_steps: 1.54

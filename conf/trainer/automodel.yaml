@@ -1,4 +1,4 @@
-# NeMo Automodel: FSDP2 and PyTorch's pipelines, around Transformer Engine's kernels and a fused loss.
+# NeMo Automodel uses FSDP2 and PyTorch's pipelines, with Transformer Engine's kernels and a fused loss.
 like: fsdp
 name: NeMo Automodel
 frameworks: [nemo-automodel, automodel]

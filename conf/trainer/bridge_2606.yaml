@@ -1,4 +1,4 @@
-# From the container 26.06 on, its recipes for experts capture the whole step and overlap their traffic.
+# From container 26.06 on, the MoE recipes capture the whole step in a CUDA graph and overlap EP communication.
 like: bridge
 name: Megatron-Bridge 26.06
 since: '26.06'

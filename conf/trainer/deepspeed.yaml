@@ -1,4 +1,4 @@
-# transformers' models under DeepSpeed's ZeRO. No run of it was fitted.
+# This is a transformers model under DeepSpeed's ZeRO. No value here was fitted to a real run.
 like: generic
 name: DeepSpeed
 frameworks: [deepspeed]

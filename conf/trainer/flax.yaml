@@ -1,4 +1,4 @@
-# A step that XLA has compiled whole, so the host launches nothing within it. No run of it was fitted.
+# XLA compiles the whole step, so the host launches no kernels within it. No value here was fitted to a real run.
 like: generic
 name: Flax
 frameworks: [flax]

@@ -1,4 +1,4 @@
-# A typical eager PyTorch trainer, for any that has no file here. Nothing in it is fitted to a run of its own.
+# This is a typical eager PyTorch trainer, used for any trainer that has no file here. No value was fitted.
 # It has Megatron's layout but few of its kernels: norms, rotary positions, activations and the loss are chains of
 # plain operations, each of which saves its input. Its speeds lie among those fitted to the other trainers.
 name: a generic eager trainer

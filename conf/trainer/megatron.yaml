@@ -1,5 +1,7 @@
-# Megatron-LM. Its habits are read from its source. "fitted from X" marks what benchmarks/fit.py fits, with its prior.
-# What it fits "on recent" runs, of experts and today's cards, leaves the predictions of the older ones as they are.
+# Megatron-LM's behaviour was read from its source. "fitted from X" marks a value that benchmarks/fit.py fits to
+# published runs, starting from the prior X.
+# "fitted on recent" marks a value that is fitted to recent runs, with MoE models and newer cards. Those values do not
+# change the predictions for the older runs.
 name: Megatron-LM
 fitted: true
 frameworks: [megatron, megatron-lm, megatron-core, mcore]
@@ -38,7 +40,7 @@ tp_overlap: 0.15  # fitted from 0.2
 cp_overlap: 0.813  # fitted from 0.8
 pp_overlap: 0.622  # fitted from 0.3
 dp_overlap: 0.158  # fitted from 0.4
-tp_overlap_when_on: 0.722  # these two are NeMo's, whose recipes always have them on
+tp_overlap_when_on: 0.722  # this and the next are from nemo.yaml, since NeMo's recipes always overlap
 dp_overlap_when_on: 0.741
 ep_overlap_when_on: 0.666  # fitted on recent from 0.6
 host_us_per_expert: 13.3  # fitted on recent from 25

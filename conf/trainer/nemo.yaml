@@ -7,7 +7,7 @@ fp32_gradients: []  # its performance recipes sum gradients in 16 bits
 widens_gradients: false
 half_master_weights: true
 dropout: false
-matmul_speed: 1  # it defines the best that a card does
+matmul_speed: 1  # the reference: the cards' efficiencies are those that NeMo reaches
 pointwise_speed: 0.585  # fitted from 0.9
 host_us_per_kernel: 10.1  # fitted from 10
 tp_overlap: 0.722  # fitted from 0.7

@@ -1,4 +1,4 @@
-# The built-in engine. Its memory habits are checked against traces by benchmarks/traced_memory.py.
+# This is the built-in engine. benchmarks/traced_memory.py checks its predicted memory against traces.
 # It has never been timed on a GPU, so its speeds are assumed: those of the FSDP profile, with DTensor's overhead.
 like: fsdp
 name: the built-in engine
@@ -6,7 +6,7 @@ fitted: false
 traced: true
 frameworks: [torch, hpsearch]
 precisions: [fp32, fp16, bf16]
-context_parallel: false  # PyTorch's own runs only on GPUs, where it could not be tested
+context_parallel: false  # PyTorch's CP runs only on GPUs, so it could not be tested
 flexible_attention: false
 copies_kv_heads: false
 fused: []

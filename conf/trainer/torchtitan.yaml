@@ -1,4 +1,5 @@
-# The same parts of PyTorch as the built-in engine, read from its source. It is compared with one expert model alone.
+# torchtitan uses the same parts of PyTorch as the built-in engine. This profile was read from its source, and has been
+# compared with real runs of only one MoE model.
 like: torch
 name: torchtitan
 traced: false

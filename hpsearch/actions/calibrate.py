@@ -12,14 +12,14 @@ from hpsearch.core.job import Job
 from hpsearch.core.protocol import SPEC_FILE, CalibrationSpec, Rates, log_file, read_message, report_file, write_message
 from hpsearch.core.request import Calibration
 from hpsearch.core.units import Precision
-from hpsearch.report.terminal import say
+from hpsearch.report.terminal import say, working
 from hpsearch.trainers.builtin.engine import versions
 
 _MOST_SECONDS = 180
 
 
 def with_own_rates(job: Job, calibration: Calibration | None, launcher: Launcher | None) -> Job:
-    """Measures once, and keeps the result. Without a launcher it can use only what was kept."""
+    """Measures the rates once, and stores them. Without a launcher, only stored rates are used."""
     if calibration is None:
         return job
     hardware, precision = job.hardware, job.precision
@@ -30,23 +30,24 @@ def with_own_rates(job: Job, calibration: Calibration | None, launcher: Launcher
     rates = _kept(folder)
     if rates is None and launcher is not None:
         write_message(folder / SPEC_FILE, CalibrationSpec(device=device.kind, precision=precision))
-        launcher.run(
-            Launch(
-                module="hpsearch.worker.calibration",
-                folder=folder.absolute(),
-                ranks=ranks,
-                max_seconds=_MOST_SECONDS,
-                stall_seconds=_MOST_SECONDS,
-                share_imports=device.kind == "cpu",  # a GPU has the time to import, and no second try is made
+        with working("Measuring this machine's speeds"):
+            launcher.run(
+                Launch(
+                    module="hpsearch.worker.calibration",
+                    folder=folder.absolute(),
+                    ranks=ranks,
+                    max_seconds=_MOST_SECONDS,
+                    stall_seconds=_MOST_SECONDS,
+                    share_imports=device.kind == "cpu",  # a GPU has the time to import, and no second try is made
+                )
             )
-        )
         rates = _kept(folder)
     if rates is None:
         why = f"could not be measured (see {log_file(folder, 0)})" if launcher else "are measured by its first search"
         say(f"This machine's rates {why}, so typical ones are used.")
         return job
     links = f", all-reduce {rates.link_gb_per_s:.3g} GB/s" if rates.link_gb_per_s else ""
-    say(f"Measured here: matrices {rates.tflops:.3g} TFLOP/s, memory {rates.memory_gb_per_s:.3g} GB/s{links}.")
+    say(f"This machine's rates: matmul {rates.tflops:.3g} TFLOP/s, memory {rates.memory_gb_per_s:.3g} GB/s{links}.")
     measured = replace(hardware, device=_calibrated(device, rates, precision, calibration.fixed_keys))
     return replace(job, hardware=measured)
 

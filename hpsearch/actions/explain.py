@@ -12,13 +12,14 @@ from hpsearch.core.trial import Status
 from hpsearch.core.units import counted
 from hpsearch.plan.training import TrainingPlan, with_checkpoints
 from hpsearch.report.breakdown import show_comparison, show_stages
-from hpsearch.report.search import show_job
+from hpsearch.report.search import show_job, show_warnings
 from hpsearch.report.terminal import figure, say
 
 
 def run(request: Request, knobs: dict[str, int]) -> None:
     """`knobs` names the layout. Those that it leaves out take their best values; with none, it is the winner."""
     show_job(request.training.view(request.deployment), request.deployment.notes)
+    show_warnings(request.deployment.notes)
     plan = request.with_job(with_own_rates(request.job, request.calibration, launcher=None)).training.plan
     needed = {KNOBS[name].libraries.get(value) for name, value in knobs.items()} - {None, *plan.space.libraries}
     if needed:  # its rivals may use them too
@@ -37,7 +38,7 @@ def run(request: Request, knobs: dict[str, int]) -> None:
 
 
 def named_layout(plan: TrainingPlan, knobs: dict[str, int]) -> Candidate:
-    """The fastest with these knobs that fits; or else the leanest; or else one that is invalid."""
+    """Of the layouts with these knobs: the fastest that fits, or else the smallest in memory, or an invalid one."""
     rows = plan.varied(space=_pinned(plan.space, knobs)).candidates
     matching = [row for row in rows if knobs.get("dp", row.layout.dp) == row.layout.dp or not row.layout.dp]
     if not matching:
@@ -49,7 +50,7 @@ def named_layout(plan: TrainingPlan, knobs: dict[str, int]) -> Candidate:
 
 
 def _pinned(space: Space, knobs: dict[str, int]) -> Space:
-    """A whole Config Name leaves out the knobs that are off."""
+    """The space with only these values. A whole Config Name omits the knobs that are off, so those are fixed too."""
     if all(name in knobs for name, knob in KNOBS.items() if knob.always_named):
         later = {name: knob.off for name, knob in KNOBS.items() if knob.words or name == "zero_group"}
         knobs = later | {"etp": knobs["tp"]} | knobs
@@ -73,5 +74,8 @@ def _show_verdict(plan: TrainingPlan, chosen: Candidate) -> None:
         say(f"No layout is predicted to be faster than its {figure(mine.step_time)} s a step.", "bold")
         return
     best = plan.estimate(faster[0])
-    say(f"It ranks {len(faster) + 1:,}, at {mine.step_time / best.step_time - 1:.1%} behind {faster[0].name}:", "bold")
+    say(
+        f"It ranks {len(faster) + 1:,}, and is {mine.step_time / best.step_time - 1:.1%} behind {faster[0].name}:",
+        "bold",
+    )
     show_comparison(mine.time, best.time)

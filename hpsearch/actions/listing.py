@@ -14,11 +14,11 @@ def run(config_dir: Path | None, config_path: Path | None) -> None:
     families = groupby((name.partition("/") for name in options("search_config")), key=lambda parts: parts[0])
     presets = [[family, ", ".join(sorted((parts[2] for parts in own), key=_by_size))] for family, own in families]
     show_table(["search_config=FAMILY", "/PRESET"], presets, left=2)
-    say("A family with unknown_size takes any other size too, as in gpt3/13b.")
+    say("A family that lists unknown_size also takes any size in billions of parameters, as in gpt3/13b.")
     cards = {name: load_device(name) for name in options("hardware") if name != "unknown_gpu"}
     rows = [[name, card.name, " ".join(card.peak_tflops), f"{card.memory_gb:g}"] for name, card in cards.items()]
     show_table(["hardware=", "Device", "Precisions", "GB"], rows, left=3)
-    say("hardware=auto is the card where trials run, and hardware=local is exactly this machine.")
+    say("hardware=auto detects the card where the trials run. hardware=local also takes this machine's number of GPUs.")
 
 
 def _by_size(name: str) -> tuple[float, str]:

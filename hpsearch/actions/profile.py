@@ -6,14 +6,14 @@ from hpsearch.config.request import Request
 from hpsearch.core.errors import InputError, NoWinnerError
 from hpsearch.core.protocol import profile_file
 from hpsearch.core.trial import Order, Source, Status
-from hpsearch.report.search import show_job
+from hpsearch.report.search import show_job, show_warnings
 from hpsearch.report.terminal import say, show_files
 from hpsearch.search.evidence import choose_source
 from hpsearch.trainers.builtin.engine import TorchEngine
 
 
 def run(request: Request, knobs: dict[str, int]) -> None:
-    """It is not stored or ranked."""
+    """The trial is neither stored nor ranked."""
     testbed, view = request.testbed, request.training.view(request.deployment)
     if not testbed.trainer.is_builtin or testbed.backend.is_remote:
         raise InputError("action=profile is allowed only with engine=torch and cluster=local.")
@@ -24,6 +24,7 @@ def run(request: Request, knobs: dict[str, int]) -> None:
     if chosen.estimate is None:
         raise InputError(f"layout={chosen.layout.name} is not allowed: {chosen.reason}.")
     show_job(view, request.deployment.notes)
+    show_warnings(request.deployment.notes)
     say(f"Profiling {chosen.layout.name}.")
     folder = request.workload.folder(request.folder)
     logs = folder.root / "profiles" / view.config_name(chosen.layout.name)

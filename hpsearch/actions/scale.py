@@ -1,77 +1,132 @@
-"""action=plan over several node counts: the best layout, days and GPU-hours for each."""
+"""action=plan over several cards and node counts: the best layout, days, GPU-hours and cost of each."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from hpsearch.actions.budget import likely_hours, what_trials_would_cost
 from hpsearch.actions.calibrate import with_own_rates
+from hpsearch.actions.page import write_comparison_page
+from hpsearch.actions.recommendation import Option, conclude_comparison, recommended
 from hpsearch.config.request import Request
 from hpsearch.core.errors import NoWinnerError
 from hpsearch.core.identity import fingerprint
 from hpsearch.core.knobs import shown_knobs
+from hpsearch.core.money import amount, unit_of
 from hpsearch.core.trial import Source
-from hpsearch.core.units import counted, in_gib
+from hpsearch.core.units import in_gib
 from hpsearch.plan.advice import cause_of_no_fit, why_nothing_fits
+from hpsearch.report.conclusion import Conclusion
 from hpsearch.report.csvfile import write_table
-from hpsearch.report.search import show_job
+from hpsearch.report.search import show_job, show_warnings
 from hpsearch.report.tables import layout_cells, table_of
-from hpsearch.report.terminal import figure, say, show_files, show_table
+from hpsearch.report.terminal import figure, say, show_files, show_table, with_progress
+from hpsearch.report.view import Cells
 from hpsearch.search.identity import job_identity
-from hpsearch.workloads.pretrain import Pretrain
 from hpsearch.workloads.pretrain.view import SCALING_COLUMNS
 
 FILE = "scaling.csv"
 _NO_GAIN = 1.005
-_FIGURES = {"Est. s/step": "Predicted Time per Step", "Days": "Days to Train", "GPU-hours": "GPU Hours"}
+COMPARISON_COLUMNS = ("Hardware", "Days Low", "Days High", "Search GPU Hours")
+PRICED_COLUMNS = ("Cost", "Cost Low", "Cost High", "Search Cost")
 
 
-def run(request: Request) -> None:
-    """The model and the global batch stay as they are: only the cluster changes."""
-    view = request.training.view(request.deployment)
-    show_job(view, request.deployment.notes)
-    training = replace(request.training, job=with_own_rates(request.job, request.calibration, launcher=None))
-    rows, winners = [], []
-    for nodes in training.node_counts:
-        scaled = replace(training, job=training.job.on_nodes(nodes), space=replace(training.space, baseline=None))
-        own = scaled.view(request.deployment)
-        rows.append(own.job_cells() | {"Source": Source.PREDICTED})
-        if best := next(iter(scaled.as_planned(1).ranked), None):
-            rows[-1] |= layout_cells(own, best.layout, best.estimate) | own.speed_cells(best.seconds)
-            rows[-1] |= {"Predicted Time per Step": best.seconds, "Predicted Peak Memory GiB": in_gib(best.peak_bytes)}
-            winners.append(best.layout)
-        else:
-            rows[-1]["Reason"] = cause_of_no_fit(scaled.plan)
-
-    folder, table = training.folder(request.folder), table_of(SCALING_COLUMNS, rows)
+def run(requests: dict[str, Request]) -> Conclusion:
+    """There is a request for each card. All use the model and the global batch of the first, so that they compare."""
+    first, options = next(iter(requests.values())), list(_options(requests))
+    view = replace(first.training.view(first.deployment), cards=tuple(requests))
+    notes = list(dict.fromkeys(note for request in requests.values() for note in request.deployment.notes))
+    show_job(view, notes)
+    columns = (*SCALING_COLUMNS, *COMPARISON_COLUMNS, *PRICED_COLUMNS * any(option.price for option in options))
+    folder, rows = first.training.folder(first.folder), [_cells(option) for option in options]
     with folder.locked():
-        if earlier := folder.claim([folder.root / FILE], _question(training)):
+        if earlier := folder.claim([folder.root / FILE], _fingerprint(options)):
             say(f"Moved an earlier comparison to {earlier}.")
-        write_table(folder.root / FILE, table)
-    if not winners:
-        raise NoWinnerError(f"On {nodes} nodes: {why_nothing_fits(scaled.plan)}")
-    fitting, knobs = table[table["Reason"].isna()], shown_knobs(winners, view.knobs)
-    sizes = fitting[["Nodes", *(knob.column for knob in knobs)]].map(str)
-    figures = fitting[list(_FIGURES.values())].map(figure)
-    show_table(["Nodes", *(knob.label for knob in knobs), *_FIGURES], sizes.join(figures).to_numpy().tolist())
-    for count, reason in table[["Nodes", "Reason"]].dropna().to_numpy():
-        say(f"With num_nodes={count}: {reason}")
-    _show_advice(training, dict(zip(fitting["Nodes"], fitting["Days to Train"], strict=True)))
-    say(view.nothing_was_run)
+        write_table(folder.root / FILE, table_of(columns, rows))
+    if not (fitting := [option for option in options if option.best]):
+        show_warnings(notes)
+        raise NoWinnerError(f"On {options[-1].nodes} nodes: {why_nothing_fits(options[-1].training.plan)}")
+    _show(fitting, has_cards=len(requests) > 1)
+    for option, row in zip(options, rows, strict=True):
+        if not option.best:
+            say(f"With {f'hardware={option.card} ' * (len(requests) > 1)}num_nodes={option.nodes}: {row['Reason']}")
+    for line in _gains_nothing(fitting, has_cards=len(requests) > 1):
+        say(line)
+    chosen = recommended(fitting)
+    assert chosen.best
+    say(what_trials_would_cost(chosen.best, chosen.request, str(chosen)))
+    conclusion = replace(conclude_comparison(fitting, notes), report=folder.page)
+    with folder.locked():
+        write_comparison_page(folder, view, rows, options.index(chosen), first.training.max_days, conclusion)
     show_files([folder.root / FILE])
+    return conclusion
 
 
-def _question(training: Pretrain) -> str:
+def _options(requests: dict[str, Request]) -> Iterator[Option]:
+    first = next(iter(requests.values())).job
+    jobs = {card: with_own_rates(one.job, one.calibration, launcher=None) for card, one in requests.items()}
+    pairs = [(card, nodes) for card, request in requests.items() for nodes in request.training.node_counts]
+    for card, nodes in with_progress(pairs, "Planning each card and node count"):
+        job = replace(jobs[card], model=first.model, global_batch_size=first.global_batch_size).on_nodes(nodes)
+        training = requests[card].training
+        training = replace(training, job=job, space=replace(training.space, baseline=None))
+        yield Option(card, requests[card], training, training.planned_winner())
+
+
+def _cells(option: Option) -> Cells:
+    view, best = option.training.view(option.request.deployment), option.best
+    cells = view.job_cells() | {"Source": Source.PREDICTED, "Hardware": option.card}
+    if not best:
+        return cells | {"Reason": cause_of_no_fit(option.training.plan)}
+    search = likely_hours(best, option.request.limits, option.request.testbed.settings)
+    cells |= layout_cells(view, best.layout, best.estimate) | view.speed_cells(best.seconds)
+    cells |= {"Predicted Time per Step": best.seconds, "Predicted Peak Memory GiB": in_gib(best.peak_bytes)}
+    cells |= dict(zip(COMPARISON_COLUMNS[1:], (*option.days[1:], search), strict=True))
+    return cells | (
+        dict(zip(PRICED_COLUMNS, (*option.cost, search * option.price), strict=True)) if option.price else {}
+    )
+
+
+def _fingerprint(options: Sequence[Option]) -> str:
+    training, cards = options[0].training, list(dict.fromkeys(option.card for option in options))
     network = training.job.hardware.device.network_gbps_per_node
-    asked = {"nodes": training.node_counts, "trainer": training.profile.name, "network": network}
-    return fingerprint(job_identity(training.job.on_nodes(1)) | asked | {"tokens": training.tokens})
+    asked = {
+        "nodes": training.node_counts,
+        "trainer": training.profile.name,
+        "network": network,
+        "tokens": training.tokens,
+    }
+    return fingerprint(job_identity(training.job.on_nodes(1)) | asked | ({"cards": cards} if cards[1:] else {}))
 
 
-def _show_advice(training: Pretrain, days_on: Mapping[int, float]) -> None:
-    for nodes, days in days_on.items():
-        if fewer := next((other for other in days_on if other < nodes and days_on[other] < _NO_GAIN * days), None):
-            say(f"{nodes} nodes gain nothing over {fewer}: the batch and the model divide no better over them.")
-    goal = f"{training.tokens / 1e9:g}B tokens within max_training_days={training.max_days:g}"
-    if enough := next((nodes for nodes, days in days_on.items() if days <= training.max_days), None):
-        gpus = counted(enough * training.job.hardware.gpus_per_node, "GPU")
-        say(f"Of these, the fewest that train on {goal} are {counted(enough, 'node')}, or {gpus}.", "bold")
-    else:
-        say(f"None of these trains on {goal}.", "bold")
+def _show(options: Sequence[Option], has_cards: bool) -> None:
+    view = options[0].training.view(options[0].request.deployment)
+    knobs = shown_knobs([option.best.layout for option in options if option.best], view.knobs)
+    knobs = [knob for knob in knobs if knob.is_parallelism or not has_cards]  # the file has them all
+    has_prices, rows = any(option.price for option in options), []
+    for option in options:
+        cells, (days, low, high) = _cells(option), option.days
+        sizes = [
+            *[option.card] * has_cards,
+            *(str(cells[column]) for column in ("Nodes", *(knob.column for knob in knobs))),
+        ]
+        assert option.best
+        hours = days * 24 * option.training.job.hardware.world_size
+        cost = [amount(option.cost[0]) if option.price else ""] * has_prices
+        rows.append(
+            [*sizes, figure(option.best.seconds), figure(days), f"±{(high - low) / 2 / days:.0%}", figure(hours), *cost]
+        )
+    hours_heading = f"{unit_of(view.job.hardware.device)}-hours"
+    figures = ["Est. s/step", "Days", "Error", hours_heading, *["Cost"] * has_prices]
+    show_table([*["Card"] * has_cards, "Nodes", *(knob.label for knob in knobs), *figures], rows)
+
+
+def _gains_nothing(options: Sequence[Option], has_cards: bool) -> Iterator[str]:
+    for one in options:
+        fewer = (
+            other.nodes
+            for other in options
+            if other.card == one.card and other.nodes < one.nodes and other.days[0] < _NO_GAIN * one.days[0]
+        )
+        if count := next(fewer, None):
+            nodes = f"{one.nodes} nodes{f' of {one.card}' * has_cards}"
+            yield f"{nodes} gain nothing over {count}: the batch and the model cannot be split any further to use them."

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from hpsearch.actions.budget import what_trials_cost, what_trials_would_cost
 from hpsearch.actions.calibrate import with_own_rates
 from hpsearch.actions.results import Results
 from hpsearch.actions.trials import Trials, show_evidence, show_what_trials_run
@@ -11,14 +12,14 @@ from hpsearch.backends.launch import Launcher
 from hpsearch.backends.local import LocalLauncher
 from hpsearch.config.model import was_stored_as
 from hpsearch.config.request import Request
-from hpsearch.core.errors import InputError
+from hpsearch.core.errors import HpsearchError, InputError
 from hpsearch.core.identity import fingerprint
 from hpsearch.core.layout import Layout
-from hpsearch.core.result import Ranking
 from hpsearch.core.trial import Source
 from hpsearch.report import search as report
+from hpsearch.report.conclusion import Conclusion
 from hpsearch.report.progress import LiveProgress
-from hpsearch.report.terminal import say
+from hpsearch.report.terminal import WARNING, say
 from hpsearch.report.trackers import Trackers
 from hpsearch.report.view import View
 from hpsearch.search.identity import Upgrade, trial_identity
@@ -30,7 +31,7 @@ from hpsearch.trainers.builtin import whole
 
 
 class Search:
-    """Making one checks all that can be checked, and writes nothing."""
+    """The constructor checks the input as far as it can, and writes nothing."""
 
     def __init__(self, request: Request, action: str) -> None:
         self._action, self._source, self._why = action, Source.PREDICTED, ""
@@ -41,6 +42,7 @@ class Search:
             self._source = next(filter(self._has_trials, (Source.MEASURED, Source.TRACED)), self._source)
         self._request = replace(request, workload=request.workload.given(self._source))
         self._needs_trials = self._source is not Source.PREDICTED
+        self._warnings: list[str] = []
 
     @property
     def runs_trials(self) -> bool:
@@ -58,18 +60,41 @@ class Search:
             return f"action=report found no {self._view.qualifier or 'stored '}trials in {root}. Run the search first."
         with self._folder.locked():
             store = self._open_store(self._identity(), tells=False)
-            differing = "".join(f" The nearest differs in {keys}." for keys in [store.nearest_differs_in()] if keys)
+            differing = "".join(
+                f" The nearest stored search differs in {keys}." for keys in [store.nearest_differs_in()] if keys
+            )
             lack = f"action=report found no {trials} of this job in {root}.{differing} Repeat its keys."
             return None if store.trials() else lack
 
-    def run(self) -> str:
-        """Returns the winner, in a sentence."""
+    def run(self) -> Conclusion:
+        """Warnings about the input are shown once: before any trial that takes time, or else in the conclusion."""
         if lack := self.nothing_to_report():
             raise InputError(lack)
-        report.show_job(self._view, self._request.deployment.notes)
-        with self._folder.locked(), LocalLauncher() as local:
-            ranking = self._plan_only() if self._action == "plan" else self._search(local)
-        return self._view.winner_sentence(ranking)
+        if self.runs_trials:
+            self._request.testbed.backend_for(self._source).check(self._request.job.hardware)
+        notes = self._request.deployment.notes
+        report.show_job(self._view, notes)
+        self._warn(report.warnings_in(notes))
+        try:
+            with self._folder.locked(), LocalLauncher() as local:
+                conclusion = self._plan_only() if self._action == "plan" else self._search(local)
+        except HpsearchError:
+            report.show_warnings([] if self._warns_early else self._warnings)
+            raise
+        return conclusion.after_showing(self._warnings if self._warns_early else [])
+
+    @property
+    def _warns_early(self) -> bool:
+        return self.runs_trials and self._source is not Source.TRACED
+
+    def _warn(self, warnings: list[str]) -> None:
+        self._warnings += warnings
+        report.show_warnings(warnings if self._warns_early else [])
+
+    def _write_plan(self) -> None:
+        self._results.write_plan()
+        advice = self._request.workload.advice(self._request.deployment, only_plans=self._action == "plan")
+        self._warn([WARNING + sentence for sentence in advice])
 
     @property
     def _view(self) -> View:
@@ -77,21 +102,21 @@ class Search:
 
     @property
     def _results(self) -> Results:
-        request = self._request
-        return Results(request.workload, request.deployment, self._folder, request.limits.top_n)
+        return Results(self._request, self._folder, self._warnings)
 
     @property
     def _rows_kept(self) -> int | None:
-        """Of a ranking that is not measured."""
+        """How many rows a ranking keeps if it is not measured."""
         return None if self._request.workload.lists_every_prediction else self._request.limits.top_n
 
-    def _plan_only(self) -> Ranking:
+    def _plan_only(self) -> Conclusion:
         self._calibrate(None)
-        self._results.write_plan(only_plans=True)
-        self._results.show_plan(ranking := self._request.workload.as_planned(self._rows_kept))
-        return ranking
+        self._write_plan()
+        if (ranking := self._request.workload.as_planned(self._rows_kept)).ranked:
+            say(what_trials_would_cost(ranking.ranked[0], self._request, "these layouts"))
+        return self._results.conclude_plan(ranking)
 
-    def _search(self, local: Launcher) -> Ranking:
+    def _search(self, local: Launcher) -> Conclusion:
         identity, source, folder = self._identity(), self._source, self._folder
         store = self._open_store(identity) if self._needs_trials else None
         identity |= {key: store.identity[key] for key in ("model", "engine")} if store else {}
@@ -103,11 +128,11 @@ class Search:
             trials = stored_trials(store, method, retry_failed=testbed.settings.retry_failed, time_limit=seconds)
         elif store:
             trials = stored_trials(store, method)
-        self._results.write_plan(only_plans=False)
+        self._write_plan()
         self._results.claim(identity)
         has_layouts, view = any(row.estimate for row in workload.plan.candidates), self._view
         if self._action == "search" and has_layouts:
-            show_evidence(testbed, source, self._why, len(trials), self._request.deployment.arguments)
+            show_evidence(source, self._why, len(trials))
             if (own := self._request.deployment.own_job) and self.runs_trials:
                 show_what_trials_run(own, testbed)
         with Trackers(self._request.trackers, folder.root, self._about(), self._trial_name) as trackers:
@@ -121,16 +146,18 @@ class Search:
                     plan=workload.plan,
                     method=method,
                     store=store,
+                    price=self._request.deployment.price,
                     logs_name=self._logs_name,
-                    progress=LiveProgress(self._trial_name, partial(report.news, view), trackers.add_trial),
+                    progress=LiveProgress(self._trial_name, partial(report.trial_summary, view), trackers.add_trial),
                 ).run(trials, local)
             trials = method.usable(trials)  # a job that was rejoined may lie outside today's space
             ranking = rank(workload.plan, source, results := method.results(trials), self._rows_kept)
             next_up = next((self._trial_name(order.layout) for order in method.orders(trials, limits.max_trials)), None)
-            self._results.write(ranking, trials, next_up, identity, trackers.add_ranking)
-        if (untried := method.untried(results)) is not None:
-            say(report.untried_sentence(untried))
-        return ranking
+            if price := self._request.deployment.price:
+                say(what_trials_cost(trials, workload.job.hardware.device, price))
+            if ranking.ranked and (untried := method.untried(results)) is not None:
+                say(report.untried_sentence(untried))
+            return self._results.write(ranking, trials, next_up, identity, trackers.add_ranking)
 
     def _calibrate(self, launcher: Launcher | None) -> None:
         request = self._request
@@ -147,7 +174,7 @@ class Search:
             return bool(self._open_store(self._identity(source), tells=False).trials())
 
     def _open_store(self, identity: dict[str, Any], tells: bool = True) -> Store:
-        """An upgrade must not cost a user their reports."""
+        """action=report also accepts trials from before an upgrade, so that no user loses their reports."""
         root, trainer, identity = self._folder.root, self._request.testbed.trainer, trial_identity(identity)
         upgrade = Upgrade(trainer.changed_by_upgrades, partial(was_stored_as, self._request.job.model))
         store = Store(root, identity, upgrade=upgrade if self._action == "report" else None)

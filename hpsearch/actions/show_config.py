@@ -68,7 +68,7 @@ def _defaults_list(composed: Composition) -> list[str]:
 
 
 def _for_reading(name: str, value: object, validated: object, secrets: Collection[str]) -> object:
-    """Without secrets, and with numbers and lists where the text that was typed stands for them."""
+    """Hides secrets, and turns typed text into the numbers and lists that it stands for."""
     if isinstance(value, dict):
         inner = validated if isinstance(validated, dict) else {}
         return {key: _for_reading(str(key), item, inner.get(key), secrets) for key, item in value.items()}

@@ -1,7 +1,7 @@
-"""Runs a search's trials: its backend's launcher, its trainer's engine on that, and the loop over both."""
+"""Runs a search's trials, by joining the backend's launcher, the trainer's engine and the search loop."""
 
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from hpsearch.actions.budget import show_cost
 from hpsearch.backends.launch import Launcher
-from hpsearch.backends.registry import BACKENDS, USUAL_BACKEND
+from hpsearch.backends.registry import BACKENDS
 from hpsearch.config.extras import require
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
@@ -42,21 +42,14 @@ def engine_for(job: Job, testbed: Testbed, source: Source, launcher: Launcher, c
     return trainer.engine(job, source, testbed.settings, attempts, cache)
 
 
-def show_evidence(testbed: Testbed, source: Source, why: str, stored: int, arguments: Sequence[str]) -> None:
-    say(f"Evidence: {source}, since {why}. {WHAT_RUNS[source]}")
-    if source is not Source.MEASURED and not testbed.backend.is_remote:
-        usual, here = BACKENDS[USUAL_BACKEND].name, "hardware=local on the machine that will run the job"
-        if usual in testbed.machine.backends:
-            say(f"To measure it on {usual}: {shlex.join(['hpsearch', *arguments])} cluster={USUAL_BACKEND}")
-            say(f"Or use {here}.")
-        else:
-            say(f"To measure it, add cluster={USUAL_BACKEND} on a login node, or {here}.")
+def show_evidence(source: Source, why: str, stored: int) -> None:
+    say(f"The results will be {source}, since {why}. {WHAT_RUNS[source]}")
     if stored:
         say(f"Resuming after {counted(stored, 'stored trial')}.")
 
 
 def show_what_trials_run(own: OwnJob, testbed: Testbed) -> None:
-    say(f"Of {own.path}, a trial runs only this, in its own layout, and without checkpoints or trackers:")
+    say(f"A trial runs only these lines of {own.path}, with its own layout and without checkpoints or trackers:")
     for line in (*testbed.backend.cluster.setup, *own.recipe.setup, shlex.join(own.recipe.command)):
         say(f"  {line}")
 
@@ -73,16 +66,19 @@ class Trials:
     store: Store
     logs_name: Callable[[Layout], str]
     progress: LiveProgress
+    price: float | None = None
 
     def run(self, trials: list[Trial], local: Launcher) -> None:
-        """Adds to the stored ones."""
+        """Runs new trials, and adds them to the stored ones in `trials`."""
         source, folder, at_once = self.source, self.folder, self.testbed.at_once(self.source)
         under_way = self._jobs_to_rejoin()
         rejoining = dict(under_way)
         if self.testbed.backend_for(source).is_remote and (
             orders := self.method.orders(trials, self.limits.max_trials)
         ):
-            show_cost(self.plan, source, self.limits, self.testbed.settings, trials, orders[0].layout, at_once)
+            show_cost(
+                self.plan, source, self.limits, self.testbed.settings, trials, orders[0].layout, at_once, self.price
+            )
 
         def run_trial(engine: Engine, order: Order) -> Outcome:
             logs = folder.logs / self.logs_name(order.layout)
@@ -114,7 +110,7 @@ class Trials:
             yield engine_for(self.plan.job, self.testbed, self.source, launcher, self.folder.compiled)
 
     def _jobs_to_rejoin(self) -> dict[Order, Path]:
-        """Those that a killed controller of this search left, with their folders. Another search's are cancelled."""
+        """The jobs that a killed run of this search left, with their folders. Other searches' jobs are cancelled."""
         folder, ours, cancelled, in_use = self.folder, {}, 0, self.testbed.backend_for(self.source)
         for backend in (one for one in BACKENDS.values() if one.name in self.testbed.machine.backends):
             for logs in backend.left_over(folder.logs):

@@ -1,1 +1,1 @@
-"""The places where trials run. They see programs and resources, never models."""
+"""Backends run trials on this machine or on a cluster. They know about programs and resources, but not about models."""

@@ -1,4 +1,4 @@
-"""What every backend states about itself: its keys, its hardware, how it runs a launch, and its production script."""
+"""The interface of a backend: its config keys, its hardware, how it runs a launch, and its production script."""
 
 import shutil
 from abc import ABC, abstractmethod
@@ -17,50 +17,59 @@ from hpsearch.core.hardware import Hardware
 class OfferedGpus(NamedTuple):
     """The GPUs of one type on a node."""
 
-    type: str  # as the site names it; empty if it does not
+    type: str  # the cluster's name for the GPU, or empty if it gives none
     gpus: int
-    features: str  # of the node
+    features: str  # the node's Slurm features
+    memory_mib: int = 0  # per GPU, or 0 if it is unknown
+
+
+class Shape(NamedTuple):
+    """The size of a cluster that the user has to themselves. It is the default for num_nodes and gpus_per_node."""
+
+    nodes: int | None = None
+    gpus_per_node: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProductionRun:
     hardware: Hardware
     launch: Path  # the folder of launch files
-    script: str  # the one of them that is run on every node
-    config_name: str  # that its heading gives
-    folder: Path  # of the search
+    script: str  # the launch file that is run on every node
+    config_name: str  # the Config Name in that file's header
+    folder: Path  # the search's results folder
     needs: Sequence[Path]  # further folders that a container must be able to see
     time_limit: str | None
 
 
 class ProductionScript(NamedTuple):
     text: str
-    starter: tuple[str, ...]  # the command that takes its path
+    starter: tuple[str, ...]  # the command that runs the script, given its path
     remarks: str
 
 
 class Advice(NamedTuple):
     """What a user of this backend can do about each kind of trouble."""
 
-    no_client: str = "Install it. For this machine, set cluster=local."
+    no_client: str = "Install it, or set cluster=local to run the trials on this machine."
     no_answer: str = "Check that this machine can reach the cluster."
     refused: str = "Correct the keys under cluster."
     long_wait: str = "Let the doctor wait longer with trials.stall_seconds=600."
-    one_kind_of_gpu: str = "Choose one kind with the keys under cluster"
+    one_kind_of_gpu: str = "Choose one kind of GPU with the keys under cluster"
     whole_gpus: str = "Ask for whole GPUs, with the keys under cluster."
-    host_memory: str = "Give the job more of the host's memory."
+    host_memory: str = "Give the job more host memory."
 
 
 @dataclass(frozen=True)
 class Backend(ABC):
     cluster: Cluster
-    keys: Any = None  # the values of its Keys
+    keys: Any = None  # the user's values for `Keys`
 
     name: ClassVar[str]
-    client: ClassVar[str] = ""  # the program through which it is reached
+    client: ClassVar[str] = ""  # the program that talks to the cluster, such as sbatch
     is_remote: ClassVar[bool] = True
     Keys: ClassVar[type[Section]] = Section  # its own keys under `cluster`, with their defaults
-    production_file: ClassVar[str | None] = None  # what its production script is called, if it writes one
+    production_file: ClassVar[str | None] = None  # the name of its production script, if it writes one
+    starts_own_scripts: ClassVar[bool] = True  # a user's script runs on it as it is, with bash or sbatch
     advice: ClassVar[Advice] = Advice()
 
     @classmethod
@@ -69,12 +78,15 @@ class Backend(ABC):
 
     @classmethod
     def configured(cls, cluster: Cluster, keys: Any, nodes: int, is_chosen: bool, notes: list[str]) -> Self:
-        """For a job on so many nodes. One that is not chosen only writes its production script."""
+        """Builds the backend for a job of this size. If it was not chosen, it only writes its production script."""
         return cls(cluster, keys)
 
     @abstractmethod
     def launcher(self, local: Launcher, tell: Callable[[str], None]) -> AbstractContextManager[Launcher]:
-        """Leaving it ends all that it started. `local` runs processes on this machine, and `tell` takes news."""
+        """Returns a context manager that, on exit, ends everything that its launcher started.
+
+        `local` runs processes on this machine, and `tell` shows a message to the user.
+        """
 
     @property
     def how_trials_run(self) -> str:
@@ -82,7 +94,7 @@ class Backend(ABC):
 
     @property
     def submits_jobs(self) -> bool:
-        """Whether each trial gets nodes of its own, so that several can run at once and each costs the user."""
+        """Whether each trial is allocated its own nodes, so that several can run at once and each is paid for."""
         return self.is_remote
 
     @property
@@ -91,22 +103,29 @@ class Backend(ABC):
 
     @property
     def most_nodes(self) -> int | None:
-        """That it can give without asking anyone, if it holds some."""
+        """The number of nodes that the backend already holds, or None if it must ask a scheduler for them."""
         return None
 
+    @property
+    def shape(self) -> Shape:
+        return Shape()
+
+    def check(self, hardware: Hardware) -> None:  # noqa: B027 (this machine is always there)
+        """Raises an error if the cluster is sure to refuse the trials. A search calls it before writing anything."""
+
     def identity(self) -> dict[str, Any]:
-        """What about it can change a trial's speed."""
+        """Returns the settings that can change a trial's speed. Stored trials are reused only if these match."""
         return {"backend": self.name, "setup": list(self.cluster.setup), "container": self.cluster.container}
 
     def problem_with(self, hardware: Hardware, folder: Path) -> str | None:
-        """Why it cannot run a search on this hardware, with its results in this folder."""
+        """Returns why a search cannot run on this hardware with its results in this folder, or None if it can."""
         return None
 
-    def place(self, hardware: Hardware, is_asked: bool, notes: list[str]) -> None:  # noqa: B027 (few have to)
-        """Learns which hardware its jobs are for. It may ask its scheduler only if `is_asked`."""
+    def place(self, hardware: Hardware, is_asked: bool, notes: list[str]) -> None:  # noqa: B027 (optional)
+        """Tells the backend which hardware its jobs are for. It may query its scheduler only if `is_asked`."""
 
     def offered_gpus(self) -> list[OfferedGpus]:
-        """Each kind of GPU that a trial could get, where it can tell."""
+        """Returns each kind of GPU that a trial could get, or nothing if the backend cannot tell."""
         return []
 
     @property
@@ -117,7 +136,7 @@ class Backend(ABC):
         return replace(self, cluster=replace(self.cluster, **changes))
 
     def for_short_checks(self) -> Self:
-        """A short time limit lets a job slip into gaps in a queue."""
+        """Returns a copy for the doctor. Without the user's time limit, its short jobs can be backfilled."""
         cluster = self.cluster
         return self.with_cluster(
             retries=min(cluster.retries, 1), time_limit=None, poll_seconds=min(cluster.poll_seconds, 1)
@@ -125,12 +144,16 @@ class Backend(ABC):
 
     @classmethod
     def left_over(cls, logs: Path) -> list[Path]:
-        """The folders, under this one, of jobs that a killed controller left running."""
+        """Returns the trial folders under `logs` whose jobs a killed controller left running."""
         return []
+
+    @staticmethod
+    def _folders_with(record: str, logs: Path) -> list[Path]:
+        return sorted(path.parent for depth in ("*", "*/run*") for path in logs.glob(f"{depth}/{record}"))
 
     @classmethod
     def cancel_left_over(cls, folder: Path) -> bool:
-        """Returns whether there was a job to cancel."""
+        """Cancels the job that a killed controller left in this folder, and returns whether there was one."""
         return False
 
     def production_script(self, run: ProductionRun) -> ProductionScript | None:

@@ -1,4 +1,4 @@
-"""What a launcher is asked to run, and what it can tell of the end."""
+"""Describes a program for a launcher to run, and how that program ended."""
 
 import os
 from collections.abc import Callable
@@ -9,18 +9,18 @@ from typing import Literal, Protocol
 from hpsearch.core.errors import SchedulerError
 
 PACKAGE_ROOT = Path(__file__).parents[2]  # ranks must run this very copy of hpsearch, installed or not
-COMMAND_NOT_FOUND = 127  # as the shell exits
+COMMAND_NOT_FOUND = 127  # the shell's exit code
 STOP_FILE = "stop"  # tells whatever supervises a launch that its watcher has seen enough
 
 
 def python_path() -> dict[str, str]:
-    """For the environment of a Python that is started here."""
+    """Returns the environment that lets a Python subprocess import this copy of hpsearch."""
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(PACKAGE_ROOT), os.environ.get("PYTHONPATH")]))}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    """Runs either of two kinds of program. Each process's output goes to its own log in the folder.
+    """A program to run, which is either a module or a script. Each process's output goes to its own log in the folder.
 
     A Python `module` has its `main([folder])` called in every rank, with RANK, LOCAL_RANK and WORLD_SIZE set.
     A bash `script` runs once on each node, with NODE_RANK, MASTER_ADDR and MASTER_PORT set, and starts the ranks.
@@ -34,11 +34,11 @@ class Launch:
     on_gpus: bool = False
     max_seconds: float
     stall_seconds: float  # the longest that the heartbeat file may go untouched
-    startup_seconds: float = 0  # more time for both, until it is first touched
-    wait_seconds: float | None = None  # the longest that a queue or an image may hold it up; None has no limit
+    startup_seconds: float = 0  # is added to both limits until the heartbeat file is first touched
+    wait_seconds: float | None = None  # the longest wait for a queue or an image pull, or None for no limit
     # Imports the module once and forks the ranks from it. That fails if the import starts CUDA.
     share_imports: bool = False
-    later_imports: tuple[str, ...] = ()  # that the module makes only when it runs, to be shared too
+    later_imports: tuple[str, ...] = ()  # modules that `module` imports lazily, which are also imported before the fork
     environment: dict[str, str] = field(default_factory=dict)
     needs: tuple[Path, ...] = ()  # folders that a container must be able to see
 
@@ -49,7 +49,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Ending:
-    """It is `stopped` when its watcher has seen enough, and `lost` to something that is not the program's fault."""
+    """How a launch ended. `stopped` means that its watcher ended it, and `lost` that the cluster did."""
 
     reason: Literal["finished", "stopped", "failed", "host_oom", "timeout", "stalled", "lost"]
     rank: int = 0  # the first process to fail
@@ -59,11 +59,11 @@ class Ending:
 
 
 class SilenceError(SchedulerError):
-    """The scheduler gave no answer, however often it was asked."""
+    """The scheduler did not answer, even after retries."""
 
 
 class NotStartedError(SchedulerError):
-    """A launch's `wait_seconds` have passed. Nothing need be wrong with it."""
+    """A launch did not start within its `wait_seconds`. The cluster may simply be busy."""
 
 
 Watcher = Callable[[], bool]  # is called every so often while the program runs, and returns whether to stop it

@@ -40,14 +40,14 @@ class LocalLauncher:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._supervisors: list[subprocess.Popen[bytes]] = []
-        self._idle: dict[bool, list[subprocess.Popen[bytes]]] = {False: [], True: []}  # by whether they import
+        self._idle: dict[bool, list[subprocess.Popen[bytes]]] = {False: [], True: []}  # keyed by share_imports
         self._closed = False
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Ends every rank. A supervisor takes the end of its input as the order to do so."""
+        """Closes each supervisor's input, which tells it to kill its ranks."""
         with self._lock:
             self._closed = True
         for supervisor in self._supervisors:
@@ -58,7 +58,7 @@ class LocalLauncher:
             supervisor.wait()
 
     def admit(self, launch: Launch) -> str:
-        return "none is used, since trials run on this machine"
+        return "no scheduler is needed, because trials run on this machine"
 
     def can_rejoin(self, folder: Path) -> bool:
         return False
@@ -95,7 +95,7 @@ class LocalLauncher:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env={**os.environ, **ENVIRONMENT, **python_path()},
-                start_new_session=True,  # Ctrl-C is the controller's to handle
+                start_new_session=True,  # so that only the controller receives Ctrl-C
             )
             self._supervisors.append(supervisor)
             return supervisor

@@ -1,4 +1,4 @@
-"""The life of one rank: `python -m hpsearch.backends.rank MODULE FOLDER`."""
+"""The entry point of one rank: `python -m hpsearch.backends.rank MODULE FOLDER`."""
 
 import importlib
 import os
@@ -15,7 +15,7 @@ ENVIRONMENT = {
     "MALLOC_MMAP_THRESHOLD_": str(2**25),
     "MALLOC_TRIM_THRESHOLD_": str(2**30),
     "HF_HUB_OFFLINE": "1",
-    "PYTHONSAFEPATH": "1",  # a user's own torch.py or hpsearch/ in the working directory is not ours
+    "PYTHONSAFEPATH": "1",  # so that a torch.py or hpsearch/ in the working directory is not imported
 }
 
 

@@ -1,4 +1,4 @@
-"""The process that forks, watches and ends local ranks. It reads a Launch a line, and answers each with an Ending."""
+"""The process that forks, watches and ends local ranks. It answers each Launch on its input with an Ending."""
 
 import ctypes
 import gc
@@ -51,7 +51,7 @@ def _run(launch: Launch) -> Ending:
         with suppress(Exception), patch.dict(os.environ, launch.environment):
             for module in (launch.module, *launch.later_imports):
                 importlib.import_module(module)
-        gc.freeze()  # or each rank's collector would walk, and so copy, all that was imported, in mid-step
+        gc.freeze()  # otherwise each rank's garbage collector would touch, and so copy, every import in mid-step
     ranks: dict[int, int] = {}
     try:
         for rank in range(launch.processes):
@@ -67,15 +67,15 @@ def _watch(launch: Launch, ranks: dict[int, int]) -> Ending:
     failure, give_up_at = None, float("inf")
     while running and time.monotonic() < give_up_at:
         if select.select([sys.stdin], [], [], _POLL_SECONDS)[0]:
-            raise SystemExit  # the controller is gone, or wants us to be
+            raise SystemExit  # the controller has died, or has closed the launcher
         for pid in list(running):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 rank, code = running.pop(pid), os.waitstatus_to_exitcode(status)
-                # A script only passes on that one of its ranks was killed, with a code of its own choosing.
+                # When one of a script's ranks is killed, the script itself may exit with any code.
                 if (code == -signal.SIGKILL or (code and launch.script)) and _host_oom_kills() > kills_before:
                     return Ending("host_oom", rank, code)
-                # A rank that was killed is the cause; those that exit with an error may only have lost it.
+                # A killed rank is taken to be the cause, since the others may have failed only because they lost it.
                 if code != 0 and (failure is None or code < 0 < failure.exit_code):
                     failure = Ending("failed", rank, code)
                     give_up_at = min(give_up_at, time.monotonic() + _LAST_WORDS_SECONDS)
@@ -88,7 +88,7 @@ def _watch(launch: Launch, ranks: dict[int, int]) -> Ending:
 
 
 def _end(groups: list[int], politely: bool) -> None:
-    """Ends the ranks and all that they started."""
+    """Kills the ranks and all of their descendants."""
     me = psutil.Process()
     if politely:
         _signal(groups, signal.SIGTERM)
@@ -127,7 +127,7 @@ def _fork(launch: Launch, rank: int) -> int:
 
 
 def _become_script(launch: Launch) -> NoReturn:
-    """It gets the launch's environment alone: this process's own is made for our ranks."""
+    """The script gets only the launch's environment, because this process's is tuned for the built-in engine."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         rendezvous = {"NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1])}
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and a script would inherit that

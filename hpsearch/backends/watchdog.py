@@ -8,7 +8,7 @@ from hpsearch.core.protocol import HEARTBEAT_FILE
 
 
 class Watchdog:
-    """It goes by this machine's clock alone: another node's may differ."""
+    """Uses only this machine's clock, because another node's clock may differ."""
 
     def __init__(self, launch: Launch) -> None:
         self._launch, self._last_beat = launch, 0

@@ -1,1 +1,1 @@
-"""From the command line and conf/ to validated core types. Only this package sees Hydra."""
+"""Turns the command line and conf/ into validated core types. Only this package imports Hydra."""

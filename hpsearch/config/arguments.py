@@ -1,4 +1,4 @@
-"""What the caller said, on the command line or through hpsearch.api."""
+"""Parses the arguments that come from the command line or from hpsearch.api."""
 
 import argparse
 import os
@@ -16,18 +16,19 @@ from hpsearch.config.short_keys import TOP_LEVEL, with_full_keys
 from hpsearch.config.validation import may_be_secret
 from hpsearch.core.errors import InputError
 
-_CATALOGS = ("trainer", "server")  # folders of conf/ that keys name a file of, and that are never merged
+# Folders of conf/ that are not Hydra groups: a key names one of their files, which is never merged into the config.
+_CATALOGS = ("trainer", "server")
 _KEY = r"\w[\w-]*([./]\w[\w-]*)*(@[\w.]*)?"
 _NOT_OFFERED = ("--shell-completion", "-sc", "--experimental-rerun")
 
 
 @dataclass(frozen=True)
 class Given:
-    """A value for each full dotted key or config group, whichever spelling was passed. `~key` takes a key's away."""
+    """The caller's values, by full dotted key or config group. A `~key` entry resets that key to its default."""
 
     values: dict[str, Any]
     config_dir: Path | None = None
-    notes: list[str] = field(default_factory=list)  # on what was accepted but has no effect
+    notes: list[str] = field(default_factory=list)  # about keys that were accepted but have no effect
     config_path: Path | None = None
     config_name: str | None = None
     job_number: int = 0  # in a sweep
@@ -38,12 +39,12 @@ class Given:
 
     @property
     def folders(self) -> dict[str, Path]:
-        """By their flags. A later one's file wins."""
+        """Returns the user's config folders by their flags. A file in a later folder wins."""
         folders = {"--config-dir": self.config_dir, "--config-path": self.config_path}
         return {flag: folder for flag, folder in folders.items() if folder}
 
     def is_own_group(self, key: str) -> bool:
-        """Whether it names a config group that the user added, such as experiment."""
+        """Says whether the key names a config group that the user added, such as experiment."""
         group = key.partition("@")[0]
         if group in (*TOP_LEVEL, *_CATALOGS) or not re.fullmatch(r"(?!hydra/)\w[\w/-]*", group):
             return False
@@ -51,7 +52,7 @@ class Given:
 
     @property
     def repeatable(self) -> tuple[str, ...]:
-        """As arguments that are safe to write down."""
+        """Returns the arguments that repeat this search, without the action and without any secret."""
         flags = self.folders | ({"--config-name": self.config_name} if self.config_name else {})
         left_out = ("action", "cluster.environment")
         safe = {key: one for key, one in self.values.items() if key not in left_out and not may_be_secret(key, one)}
@@ -64,7 +65,7 @@ class CommandLine:
     texts: dict[str, str | None]  # by the key as it was typed. None for a ~key that has no value
 
     def given(self, instead: Mapping[str, object] | None = None, job_number: int = 0) -> Given:
-        """`instead` has one job's values of the keys that are swept."""
+        """`instead` holds one sweep job's values for the keys that are swept."""
         instead = dict(instead or {})
         return Given(
             {key: _value(key, text) for key, text in self.texts.items() if key not in instead} | instead,
@@ -100,7 +101,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> _Parser:
-    """Hydra's flags, and --list."""
+    """Builds a parser for Hydra's flags and for --list."""
     parser = _Parser(add_help=False, allow_abbrev=False)
     task = parser.add_mutually_exclusive_group()
     task.add_argument("--list", action="store_true")
@@ -120,11 +121,11 @@ def _parser() -> _Parser:
 def _folder(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("expected a folder")
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (it leaves an unknown ~user)
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (unlike Path's, it accepts an unknown ~user)
 
 
 def _value(key: str, text: str | None) -> object:
-    """It stays text until its key says what it is. A mapping and a quoted text are in Hydra's grammar."""
+    """Leaves a value as text until its key's type is known. Only mappings and quoted text go to Hydra's parser."""
     if text is None or text.lower() == "null":
         return None
     if re.fullmatch(r"\{.*:.*\}|\{\}|'[^']*'|\"[^\"]*\"", text, re.DOTALL):

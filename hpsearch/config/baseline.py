@@ -1,4 +1,4 @@
-"""The user's own layout, and the runs of their trainer that a search learns from."""
+"""Reads the baseline layout of the user's job, and the runs in their logs that a search learns from."""
 
 from collections.abc import Iterator
 
@@ -17,7 +17,9 @@ def baseline_of(own: OwnJob, job: Job, profile: Profile, notes: list[str]) -> La
     try:
         layout = _as_modelled(job, profile, own.layout(job))
     except InputError as error:
-        notes.append(f"Warning: there is no baseline, since the layout of {own.path} does not suit this job: {error}.")
+        notes.append(
+            f"Warning: there is no baseline, since the layout of {own.path} is not valid for this job: {error}."
+        )
         return None
     notes.append(f"Your job in {own.path} has {in_words(layout, KNOBS.values())}.")
     return layout
@@ -26,7 +28,7 @@ def baseline_of(own: OwnJob, job: Job, profile: Profile, notes: list[str]) -> La
 def runs_in_logs(
     own: OwnJob, job: Job, profile: Profile, baseline: Layout | None, notes: list[str]
 ) -> Iterator[Observed]:
-    """Each on the job's card, with its own model, batch and number of GPUs."""
+    """Yields a run for each log. It is assumed to be on the job's card, but has its own model, batch and GPU count."""
     for log in own.logs:
         try:
             ran, layout = own.run_in(log, job)
@@ -42,7 +44,7 @@ def runs_in_logs(
         which = "" if ran == job else f"another job on {counted(ran.hardware.world_size, 'GPU')}, in "
         notes.append(f"{log.path} shows {' and '.join(seen) or 'no timed step'}, for {which}{layout.name}.")
         if ran == job and layout != baseline:
-            notes.append(f"Warning: that is not the layout that was read from {own.path}. Check which one you run.")
+            notes.append(f"Warning: the log's layout differs from that of {own.path}. Check which one you run.")
         shows_peak = own.is_described and own.has_even_samples and not log.ran_out_of_memory
         yield Observed(
             job=ran,
@@ -55,9 +57,9 @@ def runs_in_logs(
 
 
 def _as_modelled(job: Job, profile: Profile, layout: Layout) -> Layout:
-    """A speed-up that the cost model has no rule for in this layout is left out of its description."""
+    """Drops each optimisation that the cost model cannot combine with this layout."""
     if job.precision not in job.hardware.device.peak_tflops:
-        raise InputError(f"{job.hardware.device.name} has no {job.precision}. Name its card with hardware")
+        raise InputError(f"{job.hardware.device.name} does not support {job.precision}. Set hardware to your card")
     plain = layout.but(**{knob.name: knob.off for knob in TUNING})
     if reason := refusal(job, profile, plain) if plain.dp else "it needs more GPUs":
         raise InputError(reason)

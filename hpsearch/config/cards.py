@@ -1,4 +1,4 @@
-"""From what a driver or a scheduler calls a GPU to the device that a search plans for."""
+"""Maps the GPU name that a driver or a scheduler reports to the device that a search plans for."""
 
 import re
 from dataclasses import replace
@@ -8,17 +8,18 @@ from hpsearch.config.catalog import find_device, load_device
 from hpsearch.core.hardware import Device, is_slice
 from hpsearch.core.units import GIB
 
-# Such as 3g.40gb: three sevenths of the processor, and 40 GB. A 1c.3g.40gb has one of those three sevenths.
+# A MIG profile: 3g.40gb is three sevenths of the GPU and 40 GB, and 1c.3g.40gb has one of those three sevenths.
 _PROFILE = re.compile(r"(?<![a-z\d])(?:(?P<c>\d)c[._-]?)?(?P<g>[1-7])g[._-]?(?P<gb>\d+)g", re.IGNORECASE)
 _SEVENTHS = 7
-_SLICE_MEMORY = 0.95  # GiB for each GB of its name: a 1g.5gb has 4.75
-_LARGEST_PART = 0.6  # of a card's memory. Some sites name slices by their size alone, as in a100-20 or h100-47
+_SLICE_MEMORY = 0.95  # usable GiB for each GB in a slice's name: a 1g.5gb has 4.75
+# A GPU with at most this fraction of its card's memory is a slice, since some sites name slices a100-20 or h100-47.
+_LARGEST_SLICE = 0.6
 _THROUGH_THE_HOST_GB_PER_S = 8
-_SIZE = re.compile(r"\b(?!120|240|480)(\d{2,3}) ?GB?\b", re.IGNORECASE)  # those three are a Grace host's memory
+_SIZE = re.compile(r"\b(?!120|240|480)(\d{2,3}) ?GB?\b", re.IGNORECASE)  # 120, 240 and 480 are a Grace host's memory
 
 
 def reported_card(name: str, memory_bytes: int) -> Device:
-    """It has the driver's name and memory, and the rates of the card's file, if there is one."""
+    """Returns a device with the driver's name and memory, and with the rates of the card's file if there is one."""
     memory_gib = memory_bytes / GIB
     if is_slice(name):
         return _slice(find_device(re.split(r"\bMIG\b", name)[0]), name, memory_gib, usable_memory=1)
@@ -29,9 +30,13 @@ def reported_card(name: str, memory_bytes: int) -> Device:
 
 
 def offered_card(offer: OfferedGpus, memory_gb: float | None) -> Device | None:
-    """None where neither the scheduler nor `memory_gb` tells how much memory it has."""
-    named = f"{offer.type} {' '.join(_telling_features(offer))}"
-    label = offer.type or offer.features  # a node's features are those of all its GPUs, and give its own memory too
+    """Returns the card that a scheduler offers, or None if neither it nor `memory_gb` gives the memory size."""
+    if offer.memory_mib and not memory_gb and not is_slice(_spaced(offer.type)):
+        name = offer.type if " " in offer.type else offer.type.replace("-", " ")  # a label has no spaces
+        return reported_card(name, offer.memory_mib * 2**20)
+    named = f"{offer.type} {' '.join(_relevant_features(offer))}"
+    # A node's features describe all its GPUs, and may include the host's memory size.
+    label = offer.type or offer.features
     if profile := _PROFILE.search(label):
         card = _card_in(_PROFILE.sub(" ", named))
         sizes = f"{profile['c']}c." * bool(profile["c"]) + f"{profile['g']}g.{profile['gb']}gb"
@@ -40,7 +45,7 @@ def offered_card(offer: OfferedGpus, memory_gb: float | None) -> Device | None:
     stated = _SIZE.search(_spaced(offer.type))
     memory_gb = memory_gb or (float(stated[1]) if stated else None)
     card = _card_in(named)
-    is_part = card and stated and float(stated[1]) <= _LARGEST_PART * _smallest_variant(card).memory_gb
+    is_part = card and stated and float(stated[1]) <= _LARGEST_SLICE * _smallest_variant(card).memory_gb
     if is_part or is_slice(_spaced(label)):
         return _slice(None, f"MIG slice ({label})", memory_gb, _SLICE_MEMORY) if memory_gb else None
     if card:
@@ -51,7 +56,7 @@ def offered_card(offer: OfferedGpus, memory_gb: float | None) -> Device | None:
 
 
 def with_memory(device: Device, memory_gb: float | None) -> Device:
-    """A card that is sold with that much memory has a file of its own, since its bandwidth differs too."""
+    """Prefers the file of the variant that is sold with that much memory, since its bandwidth differs too."""
     if memory_gb is None or memory_gb == device.memory_gb:
         return device
     variant = find_device(f"{device.name} {memory_gb:g}GB", memory_gb)
@@ -60,10 +65,10 @@ def with_memory(device: Device, memory_gb: float | None) -> Device:
     return replace(device, name=f"{device.name} with {memory_gb:g} GB", memory_gb=memory_gb)
 
 
-def _telling_features(offer: OfferedGpus) -> list[str]:
+def _relevant_features(offer: OfferedGpus) -> list[str]:
     """A node's features also describe its host and its other GPUs, so they only choose among a type's variants."""
     features = offer.features.lower().split()
-    if re.search(r"\d", _PROFILE.sub("", offer.type)):  # it names a model, if perhaps one that has no file
+    if re.search(r"\d", _PROFILE.sub("", offer.type)):  # the type names a model, though perhaps an unknown one
         model = _model_in(offer.type)
         features = [feature for feature in features if model and _model_in(feature) in (None, model)]
     is_sxm = any(re.search("sxm|nvlink|nvswitch", word) for word in (offer.type.lower(), *features))
@@ -83,14 +88,17 @@ def _smallest_variant(card: Device) -> Device:
 
 
 def _spaced(text: str) -> str:
-    """Sites write nvidia_h100-pcie, h100nvl, a10080gb or v100-16 where drivers write words."""
+    """Splits a site's name for a GPU, such as nvidia_h100-pcie, h100nvl or a10080gb, into the words of a driver."""
     text = re.sub(r"([avh][12]00)(\d\d)(?=g|\b)", r"\1 \2", re.sub(r"[_.-]", " ", text.lower()))
     text = re.sub(r"(?<=\d00)(?=nvl|pcie|sxm|mig)", " ", text)
     return re.sub(r"(?<=[avh][12]00 )(\d\d)g?\b", r"\1GB", text)
 
 
 def _slice(card: Device | None, name: str, memory_gb: float, usable_memory: float) -> Device:
-    """Its rates are its share of the card's, which is no maker's figure, so it has no MFU. It has no NVLink."""
+    """Builds a MIG slice, with its share of the card's rates and no NVLink.
+
+    The vendor states no peak for a slice, so it has no MFU.
+    """
     card, profile = card or load_device("unknown_gpu"), _PROFILE.search(name)
     share = (int(profile["c"] or profile["g"]) if profile else 1) / _SEVENTHS
     return replace(

@@ -1,15 +1,16 @@
-"""The devices of conf/hardware/ and the trainers of conf/trainer/."""
+"""Loads the cards of conf/hardware/, the trainer profiles of conf/trainer/ and the servers of conf/server/."""
 
 import re
 from functools import cache
 
 from hpsearch.config.compose import whole_option
-from hpsearch.config.files import config_folders, options
+from hpsearch.config.files import config_folders, options, read_option
 from hpsearch.config.validation import validated
 from hpsearch.core.errors import InputError
 from hpsearch.core.hardware import Device
 from hpsearch.core.profile import Profile
 from hpsearch.core.recipe import Version
+from hpsearch.core.serving import Server
 from hpsearch.core.units import Precision
 
 
@@ -19,6 +20,21 @@ def load_device(name: str) -> Device:
 
 def load_profile(name: str) -> Profile:
     return _profile(name, config_folders())
+
+
+def load_server(name: str) -> Server:
+    return _server(name, config_folders())
+
+
+def batching_servers() -> list[str]:
+    """Returns the servers that have a profile for continuous batching."""
+    return [name for name in _names("server") if load_server(name).batching]
+
+
+@cache
+def _server(name: str, folders: object) -> Server:
+    content = read_option("server", name, "search_config.inference_settings.run.profile")
+    return validated(Server, content, f"conf/server/{name}.yaml: ")
 
 
 @cache
@@ -33,7 +49,7 @@ def _profile(name: str, folders: object) -> Profile:
 
 
 def find_profile(framework: str | None, version: str | None = None) -> Profile:
-    """The profile of a framework, or the generic one. Of several, the latest that this version has reached."""
+    """Returns the framework's newest profile that is not newer than `version`, or else the generic profile."""
     name, release = (framework or "").lower().replace("_", "-"), _release(version or "")
     profiles = [profile for profile in map(load_profile, _names("trainer")) if name in profile.frameworks]
     reached = [profile for profile in profiles if _release(profile.since) <= release]
@@ -45,7 +61,11 @@ def _release(text: str) -> Version:
 
 
 def find_device(reported_name: str, memory_gb: float | None = None) -> Device | None:
-    """The card that goes by a name. Of its variants, the nearest in memory, the one named or the largest."""
+    """Finds the card with this name.
+
+    Among its variants, it takes the one nearest to `memory_gb`, or else the one whose size is in the name, or else the
+    largest.
+    """
     if "_" in reported_name and reported_name.lower() in _names("hardware"):
         return load_device(reported_name.lower())
     devices = [load_device(name) for name in _names("hardware")]
@@ -59,7 +79,7 @@ def find_device(reported_name: str, memory_gb: float | None = None) -> Device | 
 
 
 def file_of(device: Device) -> str:
-    """The value of `hardware` that chooses a card that was found."""
+    """Returns the value of the key `hardware` that selects this card."""
     return next(name for name in _names("hardware") if load_device(name) == device)
 
 
@@ -78,6 +98,6 @@ def choose_precision(asked: Precision | None, device: Device, profile: Profile, 
     precision = asked or next((option for option in preferred if option in possible), "bf16")
     if precision not in possible:
         raise InputError(
-            f"{key}={precision} is not allowed: {profile.name} on {device.name} has {', '.join(possible)}."
+            f"{key}={precision} is not allowed: {profile.name} on {device.name} supports {', '.join(possible)}."
         )
     return precision

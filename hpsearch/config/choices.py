@@ -1,4 +1,4 @@
-"""The kind of a key whose values are the names of a registry."""
+"""The type of a key whose values are the names in a registry."""
 
 from collections.abc import Iterable
 from typing import Any, Literal

@@ -1,4 +1,4 @@
-"""Where a search's trials run."""
+"""Builds the backend on which a search's trials run."""
 
 import re
 import sys
@@ -16,7 +16,7 @@ _DOCTORS_PATIENCE_SECONDS = 5
 
 
 def resolve_backends(settings: Settings, notes: list[str]) -> tuple[Backend, Backend]:
-    """The chosen one, and the usual one, which may be the same."""
+    """Returns the chosen backend and the default one for launch files, which may be the same."""
     keys, nodes = settings.cluster, max(settings.search_config.train_settings.num_nodes)
     cluster = _cluster(settings)
     if not BACKENDS[keys.type].is_remote and (cluster.container or cluster.setup):
@@ -33,7 +33,7 @@ def resolve_backends(settings: Settings, notes: list[str]) -> tuple[Backend, Bac
 
 def check_backend(backend: Backend, hardware: Hardware, folder: Path) -> None:
     if backend.cluster.container and (odd := {",", ":"} & set(f"{Path.cwd()}{folder}")):
-        raise InputError(f"{folder.absolute()} cannot be mounted in training_container: it has a {odd.pop()!r}.")
+        raise InputError(f"{folder.absolute()} cannot be mounted in training_container: its path has a {odd.pop()!r}.")
     if problem := backend.problem_with(hardware, folder):
         raise InputError(problem)
 

@@ -1,4 +1,4 @@
-"""From arguments and config files to Settings. Hydra composes them, and pydantic validates the result."""
+"""Builds Settings from arguments and config files. Hydra composes them, and pydantic validates the result."""
 
 import copy
 import re
@@ -24,6 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 from hpsearch.config import legacy
 from hpsearch.config.arguments import Given, parse_arguments
 from hpsearch.config.files import (
+    CONF,
     config_folders,
     notes_on_encoding,
     options,
@@ -50,19 +51,20 @@ from hpsearch.config.source import (
 )
 from hpsearch.config.validation import shown, unknown_choice, validated
 from hpsearch.core.errors import InputError
+from hpsearch.core.knobs import SERVING_KNOBS
 from hpsearch.trainers.registry import FINETUNING_ENGINE, USUAL_ENGINE
 
 __all__ = ["Composition", "Given", "compose", "load_settings", "parse_arguments"]
 
 _ABSENT = object()
-_LAST = f"{ARGUMENTS}@_global_"  # a group that is appended to the defaults list, and so outranks every file
+_LAST = f"{ARGUMENTS}@_global_"  # this group ends the defaults list, so it overrides every file
 _INFERENCE = "search_config.inference_settings"
 _INSTEAD_OF = {"mode": "only --multirun sweeps", "searchpath": "use --config-dir", "launcher": "use cluster=NAME"}
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One config of the final defaults list, with its keys in their places."""
+    """One config of the final defaults list, with its keys moved to their full paths."""
 
     name: str
     package: str
@@ -73,9 +75,9 @@ class Layer:
 
 @dataclass(frozen=True)
 class Composition:
-    job: Tree  # with its interpolations as they were written
+    job: Tree  # interpolations are not resolved yet
     hydra: Tree
-    layers: list[Layer]  # above the shipped defaults. A later one wins
+    layers: list[Layer]  # everything above the shipped defaults; a later layer wins
     has_inference_settings: bool
 
     def resolved(self) -> Tree:
@@ -91,41 +93,43 @@ class Composition:
 
     def settings(self) -> Settings:
         keys = {key: value for key, value in self.resolved().items() if key not in legacy.DEFAULTS}
-        return validated(Settings, keys | {"has_inference_settings": self.has_inference_settings})
+        settings = validated(Settings, keys | {"has_inference_settings": self.has_inference_settings})
+        own = [layer.tree for layer in self.layers if not (layer.file and layer.file.is_relative_to(CONF))]
+        return settings.stated_by(lambda key: any(_at(tree, key, None) is not None for tree in own))
 
 
 def load_settings(given: Given) -> Settings:
     settings = compose(given).settings()
     if not (settings.from_job or settings.from_log):
         return settings
-    from hpsearch.config.own_job import read_own_job  # with its parser
+    from hpsearch.config.own_job import read_own_job  # imported late, since it loads a shell parser
 
     def above(keys: Mapping[str, object]) -> Settings:
         implied = {key: with_texts(value, literal) for key, value in keys.items() if key not in given.values}
         return compose(replace(given, values=implied | given.values)).settings()
 
-    no_preset = {"search_config": "hf/auto"}  # whose shape would pass for the user's
+    no_preset = {"search_config": "hf/auto"}  # a preset's shape would be mistaken for the user's
     own = read_own_job(above(no_preset), given.values)
     return above(no_preset | dict(own.keys)).of_own_job(own)
 
 
 def compose(given: Given, for_sweep: bool = False) -> Composition:
-    """Fills in `given.notes`. Before a sweep, a group may still be left as ???."""
+    """Composes the config and fills in `given.notes`. Before a sweep, a group may still be left as ???."""
     use_config_dir(given.config_dir, given.config_path, has_own_names=_names_own_files(given))
     composed = _compose(given, USUAL_ENGINE, for_sweep)
     if str(composed.hydra["runtime"]["choices"].get("engine")).lower() == "auto":
-        engine = _usual_engine(composed.job["search_config"])  # which only the composed preset can say
+        engine = _usual_engine(composed.job["search_config"])  # known only once the preset is composed
         if engine not in option_names("engine"):
             raise unknown_option("engine", engine)
         composed = composed if engine == USUAL_ENGINE else _compose(given, engine, for_sweep)
     given.notes[:] = [*legacy.notes([layer.tree for layer in composed.layers]), *_notes(composed.layers)]
     if str(composed.job["run_training_hp_search"]).lower() == "false":
-        given.notes.extend(training_only(given.values))
+        given.notes.extend(training_only(given.values, SERVING_KNOBS))
     return composed
 
 
 def whole_option(group: str, name: str, key: str, also_allowed: Iterable[str] = ()) -> Tree:
-    """A card or a trainer profile by itself, as read_option gives it, with any defaults list of its own applied."""
+    """Reads a card or a trainer profile as read_option does, and also applies its own defaults list."""
     content = read_option(group, name, key, also_allowed)
     if "defaults" not in content:
         return content
@@ -133,17 +137,17 @@ def whole_option(group: str, name: str, key: str, also_allowed: Iterable[str] = 
     try:
         config = loader.load_configuration(f"{group}/{name}", [], RunMode.RUN)
     except (HydraException, ValueError, RecursionError) as error:
-        raise _in_our_words(error) from None
+        raise _as_input_error(error) from None
     return dict(cast(Tree, OmegaConf.to_container(config)).get(group, {}))
 
 
 def literal(text: str) -> str:
-    """So that nothing in it is interpolated."""
+    """Escapes text so that OmegaConf interpolates nothing in it."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 class _Loader(ConfigLoaderImpl):
-    """Hydra's, without its global search path, store and plugins: the caller of hpsearch.api may be using them."""
+    """Hydra's loader without its global search path, store and plugins, which a caller of hpsearch.api may be using."""
 
     def __init__(self, source: Source) -> None:
         super().__init__(ConfigSearchPathImpl())
@@ -155,12 +159,12 @@ class _Loader(ConfigLoaderImpl):
         self._source = source
 
     def _load_single_config(self, default: ResultDefault, repo: IConfigRepository) -> ConfigResult:
-        """Only here is it known under which keys a config goes."""
+        """Records each config as a layer. This is the only place where Hydra reveals under which key a config goes."""
         loaded, name = super()._load_single_config(default, repo), str(default.config_path)
         if name in (DEFAULTS, "hydra/config"):
             return loaded
         file, tree = self._source.files.get(name), cast(Tree, OmegaConf.to_container(loaded.config))
-        tree = _as_released(tree, self._source.defaults, f"{file}: " if file else "")
+        tree = _normalized(tree, self._source.defaults, f"{file}: " if file else "")
         self.layers.append(
             Layer(name, default.package or "_global_", file, tree, self._source.hydra_sections.get(name))
         )
@@ -168,7 +172,7 @@ class _Loader(ConfigLoaderImpl):
 
 
 def _compose(given: Given, auto_engine: str, for_sweep: bool) -> Composition:
-    choices, arguments, removed = _sorted_out(given)
+    choices, arguments, removed = _split_arguments(given)
     primary = _primary_config(given)
     is_released = primary == "config" and not given.config_path
     appended = set[str]()
@@ -184,11 +188,11 @@ def _compose(given: Given, auto_engine: str, for_sweep: bool) -> Composition:
         except (HydraException, ValueError, RecursionError) as error:
             unlisted = re.search(r"To append to your default list use \+(\S+?)=", str(error))
             if not unlisted or unlisted[1] in appended:
-                raise _in_our_words(error) from None
-            appended.add(unlisted[1])  # no group needs a +
+                raise _as_input_error(error) from None
+            appended.add(unlisted[1])  # retry with a +, so that users never have to type one
 
     job = cast(Tree, OmegaConf.to_container(config))
-    hydra = _described(job.pop("hydra"), given, loader.layers)
+    hydra = _hydra_section(job.pop("hydra"), given, loader.layers)
     for group in GROUPS[1:]:
         chosen = f"{group}/{hydra['runtime']['choices'].get(group)}"
         if not for_sweep and chosen not in (layer.name for layer in loader.layers):
@@ -201,8 +205,8 @@ def _compose(given: Given, auto_engine: str, for_sweep: bool) -> Composition:
     return Composition(job, hydra, loader.layers, has_inference)
 
 
-def _sorted_out(given: Given) -> tuple[dict[str, str], list[Tree], Tree]:
-    """The groups' choices in Hydra's grammar, a config for each other argument, and the keys to take away."""
+def _split_arguments(given: Given) -> tuple[dict[str, str], list[Tree], Tree]:
+    """Returns the group choices in Hydra's syntax, a config for each other argument, and the keys to remove."""
     choices, arguments, removed = {}, [], {}
     for typed, value in given.values.items():
         key, is_removed = typed.removeprefix("~"), typed.startswith("~")
@@ -243,7 +247,7 @@ def _primary_config(given: Given) -> str | None:
     raise InputError(f"{known} It is the name of a file in {folders}. Give another folder with --config-dir.")
 
 
-def _as_released(tree: Tree, defaults: Tree, where: str, prefix: str = "") -> Tree:
+def _normalized(tree: Tree, defaults: Tree, where: str, prefix: str = "") -> Tree:
     """Unlike in Hydra, `hardware` takes a card's name, and a section that is left empty or a ??? changes nothing."""
     kept = {}
     for name, value in tree.items():
@@ -253,7 +257,7 @@ def _as_released(tree: Tree, defaults: Tree, where: str, prefix: str = "") -> Tr
         if key == "hardware" and not isinstance(value, dict):
             value = {"card": value}
         if isinstance(usual, dict) and isinstance(value, dict):
-            value = _as_released(value, usual, where, f"{key}.")
+            value = _normalized(value, usual, where, f"{key}.")
         elif isinstance(usual, dict) and not str(value).startswith("${"):
             fix = f"choose it in the defaults list, as `- {key}: NAME`" if key in GROUPS else f"set {key}.NAME"
             raise InputError(f"{where}{key}={shown(key, value)} is not allowed: it is a section, so {fix}.")
@@ -264,7 +268,7 @@ def _as_released(tree: Tree, defaults: Tree, where: str, prefix: str = "") -> Tr
 
 
 def _remove(job: Tree, key: str, expected: object) -> None:
-    """Every key of hpsearch has a value, so one that is taken away has its default again."""
+    """Handles `~key`. A key that has a default gets it back, and any other key is deleted."""
     section, _, name = key.rpartition(".")
     if key.startswith("hydra"):
         return
@@ -293,8 +297,8 @@ def _texts(tree: Tree) -> Iterator[tuple[str, str]]:
             yield str(name), " ".join(map(str, value if isinstance(value, list) else [value]))
 
 
-def _described(hydra: Tree, given: Given, layers: list[Layer]) -> Tree:
-    """What ${hydra:...} and --cfg hydra see."""
+def _hydra_section(hydra: Tree, given: Given, layers: list[Layer]) -> Tree:
+    """Fills in the `hydra` section, which ${hydra:...} and --cfg hydra show."""
     task = [argument for argument in given.repeatable if not argument.startswith("--")]
     hydra["overrides"]["task"] = task
     hydra["job"] |= {"config_name": given.config_name or "config", "override_dirname": ",".join(sorted(task))}
@@ -319,9 +323,11 @@ def _notes(layers: list[Layer]) -> list[str]:
     return notes
 
 
-def _in_our_words(error: Exception) -> InputError:
+def _as_input_error(error: Exception) -> InputError:
     if isinstance(error, RecursionError):
-        return InputError("The defaults lists go round in a circle. A file cannot name itself in its own list.")
+        return InputError(
+            "The defaults lists include each other in a circle. Remove the entry that leads back to its own file."
+        )
     if isinstance(error, MissingConfigException) and error.options is not None:
         group, _, option = str(error.missing_cfg_file).partition("/")
         return unknown_option(group, option)
@@ -330,7 +336,7 @@ def _in_our_words(error: Exception) -> InputError:
 
 
 def _usual_engine(search_config: object) -> str:
-    """A search_config that is malformed gets its error later, from Settings."""
+    """Resolves engine=auto. A malformed search_config is reported later, when Settings is validated."""
     if not isinstance(search_config, dict) or not isinstance(finetuning := search_config["workload"], dict):
         return USUAL_ENGINE
     if (named := str(search_config["default_engine"]).lower()) != "auto":

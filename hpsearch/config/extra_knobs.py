@@ -1,4 +1,4 @@
-"""The key `extra_knobs`, and how each trainer is told them."""
+"""Reads the key `extra_knobs`, and decides how each knob is passed to a trainer."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,8 +18,8 @@ from hpsearch.trainers.own_job import OwnJob
 from hpsearch.trainers.placeholders import values_of
 from hpsearch.workloads.pretrain.view import OWN_COLUMNS
 
-_OF_A_TRIAL = ("node_rank", "master_addr", "master_port", "python", "trial", "max_steps", "log_dir")
-_DECIDES_THE_WORK = re.compile(
+_TRIAL_PLACEHOLDERS = ("node_rank", "master_addr", "master_port", "python", "trial", "max_steps", "log_dir")
+_RESERVED_OPTIONS = re.compile(
     r"(?<!eval_)batch_size$|accumulation_steps$|(seq|sequence|cutoff|max)_len(gth)?$|block_size$|num_layers$|hidden_size$"
     r"|parallel_(size|degree)$|checkpointing$|^recompute_|\bstage$|^(save|load|output_dir|max_steps|train_iters)$"
 )
@@ -31,7 +31,7 @@ def read_extra_knobs(
 ) -> tuple[ExtraKnob, ...]:
     taken = {
         *values_of(job, Layout(stage_layers=(1,))),
-        *_OF_A_TRIAL,
+        *_TRIAL_PLACEHOLDERS,
         *OWN_COLUMNS,
         *(one.short for one in KNOBS.values()),
     }
@@ -50,16 +50,16 @@ def read_extra_knobs(
         if engine.runs_our_code and not is_variable(name):
             raise InputError(
                 f"{key} is not allowed with engine={engine.key}, whose trials run no command of yours. "
-                "There, a knob must be an environment variable, in capitals."
+                "With this engine, an extra knob must be an environment variable, in capitals."
             )
         refuse_secrets(key, values, {})
         taken.add(variable)
         has_place = _has_placeholder(words, name)
         is_option = not (has_place or is_variable(name) or engine.is_users_command)
-        if is_option and _DECIDES_THE_WORK.search(name.replace("-", "_")):
+        if is_option and _RESERVED_OPTIONS.search(name.replace("-", "_")):
             raise InputError(
-                f"{key} is not allowed: it is a part of the layout, or decides how much work a step does or where "
-                "it is saved. To narrow a search, list the layout's own keys, as in mbs=[1,2]."
+                f"{key} is not allowed: it is a part of the layout, or sets how much work a step does or where "
+                "checkpoints are saved. To narrow a search, list the layout's own keys, as in mbs=[1,2]."
             )
         first = None if own and not has_place else values[0]
         knobs.append(ExtraKnob(name=name, values=values, first=first, is_option=is_option))
@@ -76,7 +76,7 @@ def with_extra_knobs(
 
 
 def for_another_trainer(recipe: Recipe, knobs: Sequence[ExtraKnob]) -> Recipe:
-    """It has no options of the engine's names."""
+    """Keeps only environment variables and placeholders, since another trainer lacks the engine's options."""
     known = (knob for knob in knobs if is_variable(knob.name) or _has_placeholder(recipe.command, knob.name))
     return replace(recipe, extra_knobs=tuple(replace(knob, is_option=False) for knob in known))
 
@@ -86,7 +86,7 @@ def _has_placeholder(texts: Sequence[str], name: str) -> bool:
 
 
 def _flattened(stated: Mapping[str, object], section: str = "") -> Iterator[tuple[str, object]]:
-    """An option's name may have dots."""
+    """Joins nested keys again, since an option's name may contain dots."""
     for name, value in stated.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{section}{name}.")

@@ -1,4 +1,4 @@
-"""The libraries that only some searches need, and the trackers that use two of them."""
+"""Checks that optional libraries are installed, and sets up the experiment trackers."""
 
 from importlib.util import find_spec
 

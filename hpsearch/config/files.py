@@ -1,4 +1,4 @@
-"""Finding and reading the files of conf/."""
+"""Finds and reads the files of conf/ and of the user's config folders."""
 
 import re
 from collections.abc import Iterable
@@ -15,11 +15,14 @@ from hpsearch.core.yaml_text import parse_yaml
 _PACKAGE = Path(__file__).parents[1]
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
 LARGEST_CONFIG = 10 * 2**20
-_folders = [CONF]  # a later one's file wins
+_folders = [CONF]  # a file in a later folder wins
 
 
 def use_config_dir(folder: Path | None, main: Path | None = None, has_own_names: bool = False) -> None:
-    """Their files then win over the shipped ones of the same name. `main` is --config-path, which wins over both."""
+    """Makes files in the user's folders override shipped ones.
+
+    `main` is --config-path, which overrides `folder` too.
+    """
     known = sorted(path.name for path in CONF.iterdir() if path.is_dir() or path.name == "config.yaml")
     for flag, one in (("--config-dir", folder), ("--config-path", main)):
         if one and not one.is_dir():
@@ -35,26 +38,26 @@ def config_folders() -> tuple[Path, ...]:
 
 
 def options(group: str, folders: Iterable[Path] | None = None) -> dict[str, Path]:
-    """A group's files, by their name in lower case."""
+    """Returns a group's files by their names in lower case."""
     found = {name: path for root in folders or _folders for name, path in _named(root / group, "**/").items()}
     return dict(sorted(found.items()))
 
 
 def primary_configs() -> dict[str, Path]:
-    """The files that --config-name can name, likewise, but for the shipped defaults."""
+    """Returns the files that --config-name can name, by their names in lower case, without the shipped defaults."""
     shipped = [_folders[0] / "config.yaml", _folders[0] / "inference.yaml"]
     return {name: path for root in _folders for name, path in _named(root, "").items() if path not in shipped}
 
 
 def _named(folder: Path, depth: str) -> dict[str, Path]:
-    """Shipped names are in lower case, so another spelling is a user's, and wins."""
+    """Shipped names are in lower case, so a file with another spelling is the user's, and wins."""
     paths = sorted(path for path in folder.glob(f"{depth}*.[yY]*") if path.suffix.lower() in (".yaml", ".yml"))
     names = {path: path.relative_to(folder).with_suffix("").as_posix() for path in paths}
     return {names[path].lower(): path for path in sorted(paths, key=lambda path: names[path] != names[path].lower())}
 
 
 def read_option(group: str, name: str, key: str, also_allowed: Iterable[str] = ()) -> dict[str, Any]:
-    """The keys of one file, over those of the file that its `like` names. `key` is what the user chose it with."""
+    """Reads one file on top of the file that its `like` names. `key` is the setting that chose it, for errors."""
     available, content, seen = options(group), dict[str, Any](), list[Path]()
     while name or not seen:
         if name.lower() not in available:
@@ -63,7 +66,7 @@ def read_option(group: str, name: str, key: str, also_allowed: Iterable[str] = (
         if path in seen:  # a user's file may build on the shipped one that it hides
             path = CONF / group / f"{name.lower()}.yaml"
         if path in seen or not path.exists():
-            raise InputError(f"{seen[-1]}: like={name} goes round in a circle.")
+            raise InputError(f"{seen[-1]}: like={name} makes the files inherit from each other in a circle.")
         seen.append(path)
         content = read_yaml(path) | content
         name, key = str(content.pop("like", None) or ""), f"{path}: like"
@@ -71,7 +74,7 @@ def read_option(group: str, name: str, key: str, also_allowed: Iterable[str] = (
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """Every value stays the text that was typed, until its key says what it is."""
+    """Reads a YAML file. Every value stays text until its key's type is known."""
     text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(2), decoded(path, LARGEST_CONFIG))
     try:
         content = parse_yaml(text)
@@ -93,7 +96,7 @@ def read_bytes(path: Path, largest: int) -> bytes:
 
 
 def decoded(path: Path, largest: int) -> str:
-    """The text of a user's file, as a BOM says, or else in UTF-8, or else as Windows saves it in the West."""
+    """Decodes a user's file as its BOM says, or else as UTF-8, or else as Windows-1252."""
     text = str(_decoding(path, largest).unicode_markup)
     if "\0" in text:
         raise InputError(f"{path} is not text, or is UTF-16 that is cut short or has no BOM. Save it as UTF-8.")
@@ -101,7 +104,7 @@ def decoded(path: Path, largest: int) -> str:
 
 
 def notes_on_encoding(path: Path, what: str) -> list[str]:
-    """For a file whose letters beyond ASCII matter. Nothing in it tells one of Windows' code pages from another."""
+    """Warns that a file's non-ASCII text may be misread, since nothing identifies a Windows code page."""
     if str(_decoding(path, LARGEST_CONFIG).original_encoding).startswith("utf"):
         return []
     return [f"Warning: {path} is not UTF-8, so {what} read as Windows-1252. If that is wrong, save it as UTF-8."]

@@ -1,4 +1,4 @@
-"""Which hardware a search is for."""
+"""Decides which card, nodes and GPUs a search is for."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
@@ -18,15 +18,17 @@ from hpsearch.core.units import GIB, counted
 _ASSUMED_CARD = "a100"
 _MOST_CPU_RANKS = 4
 _USUAL_GPUS_PER_NODE = 8  # the key's default
-_HOST_SHARE = 0.5  # of the host's memory that CPU ranks may fill with tensors
+_HOST_SHARE = 0.5  # the fraction of the host's memory that CPU ranks may fill with tensors
 _TRAIN = "search_config.train_settings."
 
 
 def resolve_hardware(
     settings: Settings, machine: Machine, backend: Backend, typed: Collection[str], notes: list[str]
 ) -> tuple[Hardware, bool]:
-    """With whether it is this very machine. `typed` has the keys that came from the command line."""
-    train, card = settings.search_config.train_settings, settings.hardware.card
+    """Returns the hardware, and whether it is this machine. `typed` holds the keys from the command line."""
+    train, card = settings.search_config.train_settings, settings.hardware.cards[0]
+    if settings.hardware.cards[1:] and settings.action != "plan":
+        raise InputError(f"hardware={settings.hardware.card} is not allowed: only action=plan takes a list.")
     nodes, gpus, memory_gb = max(train.num_nodes), train.gpus_per_node, train.gpu_memory_gb
     changes: dict[str, Any] = dict(settings.hardware.model_extra or {})
     elsewhere = backend.name in machine.backends and not (backend.includes_this_machine and machine.gpu_names)
@@ -37,12 +39,18 @@ def resolve_hardware(
     if there and follows_machine:
         gpus = there
     card = "auto" if offered else card
-    if card == "local":  # a preset describes a cluster, so only the command line can change what this machine is
+    if card == "local":  # a preset describes a cluster, so only the command line may resize this machine
         nodes = nodes if "num_nodes" in typed else 1
         gpus = gpus if "gpus_per_node" in typed else len(machine.gpu_names) or min(machine.cores, _MOST_CPU_RANKS)
         memory_gb = memory_gb if "gpu_memory_gb" in typed else None
 
-    refusal = problem = ""  # the first stops every action, and the second only trials
+    shape = backend.shape
+    if shape.nodes and not settings.is_stated(f"{_TRAIN}num_nodes"):
+        nodes = shape.nodes
+    if shape.gpus_per_node and not settings.is_stated(f"{_TRAIN}gpus_per_node"):
+        gpus, typed, follows_machine = shape.gpus_per_node, {*typed, "gpus_per_node"}, False
+
+    refusal = problem = ""  # a refusal stops every action, and a problem stops only trials
     if card == "auto" and elsewhere:
         found, refusal = _card_among(backend, offered, memory_gb, notes)
         why = _why_unknown(backend, offered)
@@ -66,7 +74,7 @@ def resolve_hardware(
         device = with_memory(load_device(card), memory_gb)
 
     if card != "local" and not (there and follows_machine) and "gpus_per_node" not in typed:
-        gpus = _node_size(_changed(device, changes, gpus), nodes, gpus, notes)
+        gpus = _node_size(_with_overrides(device, changes, gpus), nodes, gpus, notes)
     if nodes * gpus > MOST_GPUS:
         raise InputError(f"num_nodes={nodes} x gpus_per_node={gpus} is not allowed: the limit is {MOST_GPUS:,} GPUs.")
     if 0 < there < gpus:
@@ -80,26 +88,26 @@ def resolve_hardware(
             f"together. Use whole GPUs, and name their card with hardware; or use one slice, with {_TRAIN}num_nodes=1 "
             "and gpus_per_node=1."
         )
-    if refusal and settings.action != "doctor":  # which reports it among its findings
+    if refusal and settings.action != "doctor":  # the doctor reports it as one of its findings
         raise InputError(refusal)
-    device = _changed(device, ({"memory_gb": memory_gb} if memory_gb else {}) | changes, gpus)
-    is_here = card == "local" and device.kind != "tpu"  # whose rates torch cannot measure
+    device = _with_overrides(device, ({"memory_gb": memory_gb} if memory_gb else {}) | changes, gpus)
+    is_here = card == "local" and device.kind != "tpu"  # torch cannot measure a TPU's rates
     hardware = Hardware(device, nodes, gpus, refusal or problem)
-    if len(train.num_nodes) == 1:  # each count of a list has its own share of a rack
+    if len(train.num_nodes) == 1:  # with several node counts, the notes would differ for each
         notes += notes_on_racks(hardware)
     backend.place(hardware, backend.name in machine.backends, notes)
     return hardware, is_here
 
 
 def _node_size(device: Device, nodes: int, gpus: int, notes: list[str]) -> int:
-    """A card whose nodes come in one size replaces the default."""
+    """Returns the GPUs per node. A card whose nodes come in one size replaces the default of 8."""
     if gpus != _USUAL_GPUS_PER_NODE or device.gpus_per_node in (None, gpus):
         return gpus
     size = device.gpus_per_node or gpus
-    same = f" For {nodes * gpus}, set num_nodes={nodes * gpus // size}." if nodes * gpus % size == 0 else ""
+    same = f" For {nodes * gpus} GPUs, set num_nodes={nodes * gpus // size}." if nodes * gpus % size == 0 else ""
     notes.append(
         f"A node of {device.name} has {counted(size, 'GPU')}, so num_nodes={nodes} gives {nodes * size}.{same} "
-        f"If yours have {gpus}, set hardware.gpus_per_node={gpus}."
+        f"If your nodes have {gpus} GPUs, set hardware.gpus_per_node={gpus}."
     )
     return size
 
@@ -108,7 +116,7 @@ def own_gpu(machine: Machine, notes: list[str]) -> Device:
     device = reported_card(machine.gpu_names[0], machine.gpu_memory_bytes)
     if not device.peak_is_known:
         lack = (
-            f"{device.name} is a part of a card"
+            f"{device.name} is a MIG slice"
             if is_slice(device.name)
             else f"conf/hardware/ has no file for {device.name}"
         )
@@ -126,7 +134,10 @@ def own_cpu(machine: Machine, ranks: int, notes: list[str]) -> Device:
 def _card_among(
     backend: Backend, offered: Sequence[OfferedGpus], memory_gb: float | None, notes: list[str]
 ) -> tuple[Device | None, str]:
-    """With a refusal, if there are several kinds. A node that names none is taken to be like the others."""
+    """Returns the cluster's card, and an error message if it has several kinds.
+
+    A node that names no GPU type is assumed to be like the others.
+    """
     cards = {offer: offered_card(offer, memory_gb) for offer in offered}
     names = sorted({card.name if card else offer.type for offer, card in cards.items()} - {""})
     card = next(filter(None, cards.values()), None)
@@ -161,13 +172,13 @@ def _assumed_card(why: str, memory_gb: float | None, notes: list[str]) -> Device
     return device
 
 
-def _changed(device: Device, changes: dict[str, Any], gpus_per_node: int) -> Device:
-    """With the user's own values, and with the links that so many GPUs of a node have."""
+def _with_overrides(device: Device, changes: dict[str, Any], gpus_per_node: int) -> Device:
+    """Applies the user's `hardware.*` values, and adjusts the links to the number of GPUs used on a node."""
     if isinstance(peaks := changes.get("peak_tflops"), dict):
         changes = changes | {"peak_tflops": device.peak_tflops | peaks}
     device = validated(Device, asdict(device) | changes, "hardware.")
     if device.domain_size and gpus_per_node < (device.gpus_per_node or 0) and "domain_size" not in changes:
-        nodes = max(device.domain_size // (device.gpus_per_node or 1), 1)  # using less of each gives a rack no more
+        nodes = max(device.domain_size // (device.gpus_per_node or 1), 1)  # the rack keeps its number of nodes
         device = replace(device, domain_size=nodes * gpus_per_node)
     if gpus_per_node > device.bridge_size:
         return device

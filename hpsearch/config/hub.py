@@ -16,11 +16,11 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def local_path(name: str) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (it leaves an unknown ~user)
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (unlike Path's, it accepts an unknown ~user)
 
 
 def locate(key: str, name: str, files: Sequence[str]) -> Path:
-    """`name` is a file, or a folder or hub repository that holds one of `files`. `key` is what the user set it with."""
+    """Finds a file from a path, or from a folder or hub repository that holds one of `files`. `key` is for errors."""
     path, wanted = local_path(name), " or ".join(files)
     if os.path.isdir(path):  # noqa: PTH112 (a name that is too long is not an error here)
         if found := [path / file for file in files if (path / file).exists()]:
@@ -31,7 +31,7 @@ def locate(key: str, name: str, files: Sequence[str]) -> Path:
     if not _HUB_NAME.fullmatch(name) or name.lower().endswith(".json"):
         raise InputError(f"{key}={name}: there is no such file or folder.")
     for file in files:
-        if downloaded := _download(f"{key}={name}", name, file):
+        if downloaded := _download(key, name, file):
             return downloaded
     raise InputError(f"{key}={name}: that repository has no {wanted}.")
 
@@ -60,14 +60,17 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return content
 
 
-def _download(setting: str, repository: str, file: str) -> Path | None:
-    """None if the repository lacks the file."""
-    instead = f"or give the path of a copy of its {file}"
+def _download(key: str, repository: str, file: str) -> Path | None:
+    """Downloads one file from the hub. Returns None if the repository lacks it."""
+    setting, short_key = f"{key}={repository}", key.replace("hf_config", "model")
+    instead = f"or give the path of a copy of its {file} as {short_key}=PATH"
     if find_spec("huggingface_hub") is None:
-        raise InputError(f"{setting} is no file or folder here. To fetch it, install huggingface-hub, {instead}.")
+        raise InputError(
+            f"{setting} is not a local path. To fetch it from the hub, install huggingface-hub, {instead}."
+        )
     from huggingface_hub import hf_hub_download  # slow to import, and seldom needed
 
-    errors: Any = import_module("huggingface_hub.utils")  # the one place where every release has them all
+    errors: Any = import_module("huggingface_hub.utils")  # every release has all the errors here
     try:
         return Path(hf_hub_download(repository, file))
     except errors.GatedRepoError:
@@ -75,12 +78,14 @@ def _download(setting: str, repository: str, file: str) -> Path | None:
         raise InputError(f"{setting}: that repository is gated. {fix}") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         fix = "If it is private, run `hf auth login`."
-        raise InputError(f"{setting} is no file or folder here, and no repository on the hub. {fix}") from None
+        raise InputError(
+            f"{setting} is not a local path, and there is no repository on the hub by that name. {fix}"
+        ) from None
     except OSError as error:
         if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, errors.LocalEntryNotFoundError):
             return None
         cause = " ".join(str(error.__cause__ or error).split())[:200]
         raise InputError(
-            f"{setting} is no file or folder here, and could not be fetched from the hub ({cause}). "
+            f"{setting} is not a local path, and could not be fetched from the hub ({cause}). "
             f"Check the name and the connection, {instead}."
         ) from None

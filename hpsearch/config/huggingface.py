@@ -1,4 +1,4 @@
-"""From a Hugging Face config to a model's shape."""
+"""Reads a model's shape from a Hugging Face config."""
 
 import json
 import os
@@ -33,8 +33,8 @@ _FAMILY_OF_TYPE = {
     for name in (*(family.other_types or [family.model_type]), family.vision_type)
     if name
 }
-# Each thread reserves address space for its stack, its buffers and an arena of malloc's, and login nodes limit that.
-_FRUGAL = {
+# Each thread reserves address space for its stack, buffers and malloc arena, and login nodes limit address space.
+_SINGLE_THREADED = {
     **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "MALLOC_ARENA_MAX"), "1"),
     "CUDA_VISIBLE_DEVICES": "",
 }
@@ -51,7 +51,7 @@ _SIZE_KEYS = (
 
 
 def name_of(source: str) -> str:
-    """What the model's results folder is called: its repository, its folder, or its file if that has a name."""
+    """Names the model's results folder after its repository, its folder, or its file if that is not config.json."""
     path = Path(os.path.abspath(local_path(source)))  # noqa: PTH100 (a link keeps the name that the user gave it)
     if path.name.lower() == _FILE:
         path = path.parent
@@ -76,7 +76,7 @@ def read_shape(source: str, trust_remote_code: bool, notes: list[str]) -> Transf
     has_code = "auto_map" in config.values
     if model_type in _FAMILY_OF_TYPE and not (has_code and trust_remote_code):
         if has_code:
-            notes.append(f"The config names code of its own, which is not run: it is read as a plain {model_type}.")
+            notes.append(f"The config's remote code is not run, so the model is read as a plain {model_type}.")
         return read_known(config)
     code_from = str(path.absolute().parent) if is_local else source
     shape = _inspect(config, code_from if has_code and trust_remote_code else None)
@@ -85,16 +85,19 @@ def read_shape(source: str, trust_remote_code: bool, notes: list[str]) -> Transf
 
 
 def read_known(config: ConfigJson) -> Transformer:
-    """Of a type that has a file in models/."""
+    """Reads a config whose model_type has a family in hpsearch/models/."""
     model_type = config.text("model_type", "")
     family = _FAMILY_OF_TYPE[model_type]
     return family.read_with_vision(config) if model_type == family.vision_type else family.read(config)
 
 
 def _inspect(config: ConfigJson, code_from: str | None) -> Other:
-    """Has transformers build the model, without memory, in a process of its own. Absurd sizes would never finish."""
+    """Has transformers build the model without weights, in a subprocess.
+
+    Sizes are checked first, since absurd ones would never finish building.
+    """
     if missing := [library for library in OLDEST if find_spec(library) is None]:
-        lack = f"its model_type is of no known family, and building it needs {' and '.join(missing)}"
+        lack = f"its model_type is not a known family, and inspecting it needs {' and '.join(missing)}"
         raise InputError(f"{config.origin} cannot be used: {lack}. Install any recent version.")
     values = _with_checked_sizes(config)
     values.pop("quantization_config", None)
@@ -105,7 +108,7 @@ def _inspect(config: ConfigJson, code_from: str | None) -> Other:
         try:
             ended = subprocess.run(
                 [sys.executable, "-P", "-c", _INSPECTION, name],
-                env=os.environ | python_path() | _FRUGAL | offline,
+                env=os.environ | python_path() | _SINGLE_THREADED | offline,
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 timeout=_MOST_INSPECTION_SECONDS,
@@ -123,7 +126,7 @@ def _inspect(config: ConfigJson, code_from: str | None) -> Other:
 
 
 def _with_checked_sizes(config: ConfigJson) -> dict[str, Any]:
-    """Those of a language model or a tower inside it too."""
+    """Checks the config's sizes, including those of a nested language model or tower."""
     sizes = {key: config.optional(key, most=MOST_LAYERS) for key in _LAYER_KEYS} | {
         key: config.optional(key) for key in _SIZE_KEYS if not isinstance(config.values.get(key), list)
     }

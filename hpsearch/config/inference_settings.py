@@ -1,12 +1,13 @@
-"""The keys of search_config.inference_settings. Their defaults are in conf/inference.yaml."""
+"""The types of the keys of search_config.inference_settings. Their defaults are in conf/inference.yaml."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from hpsearch.config.choices import one_of
 from hpsearch.config.knob_keys import knob_keys
 from hpsearch.core.fields import (
+    Amount,
     AnyCase,
     Duration,
     Length,
@@ -20,6 +21,16 @@ from hpsearch.core.fields import (
     Words,
 )
 from hpsearch.trainers.registry import SERVING_ENGINES
+
+
+def _without_p(value: object) -> object:
+    return value.strip().lstrip("pP").rstrip("%") if isinstance(value, str) else value
+
+
+def _not_a_fraction(percent: float) -> float:
+    if percent <= 1:
+        raise ValueError("it is in percent, as in 90 or 99.9")
+    return percent
 
 
 class InferenceRun(knob_keys("inference_settings.run")):  # type: ignore[misc]
@@ -41,6 +52,13 @@ class InferenceRun(knob_keys("inference_settings.run")):  # type: ignore[misc]
     top_n: Size
     max_latency_ms: OrAuto[Annotated[float, Field(gt=0, le=1e9)]]
 
+    max_ttft_ms: OrAuto[Amount]
+    max_tpot_ms: OrAuto[Amount]
+    percentile: Annotated[Amount, BeforeValidator(_without_p), AfterValidator(_not_a_fraction), Field(le=100)]
+    max_model_len: OrAuto[Length]
+    kv_cache_dtype: AnyCase[Literal["auto", "fp8", "fp8_e4m3"]]
+    load_generator: Annotated[Words, Field(min_length=1)]
+
 
 class InferenceBenchmark(knob_keys("inference_settings.benchmark")):  # type: ignore[misc]
     input_len: Length
@@ -51,6 +69,14 @@ class InferenceBenchmark(knob_keys("inference_settings.benchmark")):  # type: ig
     triton_wait_time_s: Any
 
 
+class InferenceTraffic(Section):
+    request_rate: OrAuto[Amount]
+    concurrency: OrAuto[Size]
+    trace: Location | None
+    num_requests: OrAuto[Annotated[Size, Field(ge=2)]]
+
+
 class InferenceSettings(Section):
     run: InferenceRun
     benchmark: InferenceBenchmark
+    traffic: InferenceTraffic

@@ -1,4 +1,4 @@
-"""From a row of a layouts file to the job, trainer and layout that it describes. No measured column is read."""
+"""Reads the job, trainer and layout that a row of a layouts file describes. No measured column is read."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -41,14 +41,13 @@ class Case:
 
 
 def read_case(row: Row, folder: Path = Path()) -> Case:
-    """Raises InputError, naming the cell, for a row that describes no run. `folder` is that of its file."""
-    if any(cell.strip() for cell in row.cells[max(row.columns.values()) + 1 :]):
-        raise InputError("the row has more cells than the header")
-    profile, device = find_profile(row.text("framework"), row.text("version")), _device(row)
+    """Raises InputError, naming the cell, if the row is not a valid run. `folder` is where the CSV lies."""
+    refuse_stray_cells(row)
+    profile, device = find_profile(row.text("framework"), row.text("version")), device_of(row)
     hardware = Hardware(device, row.required("num_nodes", MOST_GPUS), row.required("gpus_per_node", MOST_GPUS))
-    if (gpus := row.whole("num_gpus", most=MOST_GPUS)) and gpus < hardware.world_size:  # they fill only part of a node
+    if (gpus := row.whole("num_gpus", most=MOST_GPUS)) and gpus < hardware.world_size:  # the job uses part of a node
         hardware = replace(hardware, gpus_per_node=gpus) if hardware.num_nodes == 1 else hardware
-    (model, caveat), flash = model_of(row, folder), row.flag("flash_attention")
+    (model, caveat), flash = model_of(row, folder, row.required("seq_length")), row.flag("flash_attention")
     profile = replace(profile, usual=profile.usual | profile.usual_with_experts) if model.num_experts else profile
     asked = _choice(row, profile, "precision", _PRECISIONS)
     asked = asked if row.text("precision") or asked in device.peak_tflops else None
@@ -72,7 +71,12 @@ def read_case(row: Row, folder: Path = Path()) -> Case:
     return Case(job, profile, layout_of(row, job, profile), caveat)
 
 
-def _device(row: Row) -> Device:
+def refuse_stray_cells(row: Row) -> None:
+    if any(cell.strip() for cell in row.cells[max(row.columns.values()) + 1 :]):
+        raise InputError("the row has more cells than the header")
+
+
+def device_of(row: Row) -> Device:
     name, memory_gb = row.text("gpu"), row.positive("gpu_memory_gb")
     if name is None:
         raise InputError("gpu is empty")

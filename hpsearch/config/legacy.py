@@ -1,4 +1,4 @@
-"""What bignlp-hp-tool's files hold that hpsearch has no use for, or takes in another way."""
+"""Handles the keys of bignlp-hp-tool's files that hpsearch ignores or uses differently."""
 
 from collections.abc import Iterable
 from functools import reduce
@@ -22,13 +22,13 @@ _TOP_LEVEL = {
     "fastertransformer_path": "FasterTransformer is not used",
     "data_dir": "trials need no data",
 }
-_UNUSED = _TOP_LEVEL | {
+UNUSED = _TOP_LEVEL | {
     "search_config.train_settings.override_search_num_nodes": "trials use num_nodes",
     "search_config.inference_settings.run.model_type": _SAME_MODEL,
     "search_config.inference_settings.run.model_train_name": _SAME_MODEL,
     "search_config.inference_settings.benchmark.triton_wait_time_s": "no Triton server is started",
 }
-DEFAULTS = dict.fromkeys(_TOP_LEVEL, ".")  # for the interpolations that name them
+DEFAULTS = dict.fromkeys(_TOP_LEVEL, ".")  # so that interpolations of these keys still resolve
 _IN_NEMO = {
     "num_layers": "num_layers",
     "hidden_size": "hidden_size",
@@ -47,8 +47,8 @@ def notes(layers: Iterable[dict[str, Any]]) -> list[str]:
     def value(layer: object, key: str) -> object:
         return reduce(lambda tree, name: tree.get(name) if isinstance(tree, dict) else None, key.split("."), layer)
 
-    given = {key: None for layer in layers for key in _UNUSED if value(layer, key) not in (None, "???")}
-    return [f"{key.rpartition('.')[2]} has no effect: {_UNUSED[key]}." for key in given]
+    given = {key: None for layer in layers for key in UNUSED if value(layer, key) not in (None, "???")}
+    return [f"{key.rpartition('.')[2]} has no effect: {UNUSED[key]}." for key in given]
 
 
 def with_custom_config(train: TrainSettings) -> TrainSettings:

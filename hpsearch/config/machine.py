@@ -60,7 +60,7 @@ def _cores() -> int:
 
 
 def _cgroup_limit(name: str) -> list[int]:
-    """A container's share of the host; empty if it is not limited."""
+    """Reads a container's cgroup limit. The list is empty if there is no limit."""
     try:
         return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Which model a search is for."""
+"""Builds the model that a search is for."""
 
 import json
 import math
@@ -18,7 +18,7 @@ from hpsearch.models.llama import LlamaLike
 from hpsearch.models.other import Other
 from hpsearch.models.transformer import Transformer, shape_of
 
-_FROM_CONFIG = "hf"  # the folder of search_config/ whose model hf_config names
+_FROM_CONFIG = "hf"  # presets in this folder of search_config/ read their model from hf_config
 _TRAIN = "search_config.train_settings."
 _SHAPE_KEYS = (
     *("num_layers", "hidden_size", "ffn_hidden_size", "num_heads", "num_kv_heads", "head_dim", "vocab_size"),
@@ -29,7 +29,7 @@ _SHAPE_KEYS = (
 def resolve_model(
     family: str, train: TrainSettings, gpus: int, notes: list[str], own: Transformer | None = None
 ) -> Model:
-    """A size, a config or the user's `own` job gives a shape, and each key of it that is set replaces its part."""
+    """Takes a shape from a size, a config or the user's `own` job, and applies the shape keys that are set."""
     if train.architecture and family == _FROM_CONFIG:
         raise InputError(f"{_TRAIN}architecture is not allowed with search_config=hf/auto, where the config names it.")
     family = train.architecture or family
@@ -55,7 +55,7 @@ def resolve_model(
             if isinstance(shape, Other):
                 raise InputError(f"{_TRAIN}{key} is not allowed for {shape.family}: change it in its config.json.")
             shape = replace(shape, **{key: value})
-    shape = _with_ends(shape, train, notes)
+    shape = _with_mtp_and_images(shape, train, notes)
     if not isinstance(shape, Other):
         check_shape(shape)
         if problem := shape.problem():
@@ -68,7 +68,7 @@ def resolve_model(
 
 
 def was_stored_as(model: Model, stored: dict[str, Any]) -> bool:
-    """Whether that describes this model, as it was inspected before its architecture had a file of its own."""
+    """Says whether stored trials are of this model, from when it was inspected because it had no family yet."""
     if model.inspected or not (found := stored["inspected"]) or found["code_from"]:
         return False
     try:
@@ -84,12 +84,12 @@ def changes_weights(train: TrainSettings) -> bool:
 
 
 def size_name_of(preset: str, train: TrainSettings) -> str:
-    """The model's folder under its family's."""
+    """Returns the name of the model's results folder within its family's folder."""
     return huggingface.name_of(train.hf_config) if train.hf_config else preset
 
 
 def usual_batch(model: Model, gpus: int) -> int:
-    """About half a million tokens for a small model and four million for a large one. A toy's follows the machine."""
+    """Returns a batch of about 0.5M tokens for a small model and 4M for a large one. A toy gets 4 sequences a GPU."""
     parameters = model.num_parameters
     if parameters < 1e7:
         return 4 * gpus
@@ -113,7 +113,7 @@ def check_shape(shape: Transformer) -> None:
 
 
 def affordable_parameters(days: float, gpus: int, tflops_per_gpu: float, tokens: float) -> float:
-    """The largest model that trains in time, at 8 FLOPs per parameter and token: 6, and 2 to recompute."""
+    """Returns the largest size that trains in time, at 8 FLOPs per parameter and token, of which 2 recompute."""
     return days * 86400 * gpus * tflops_per_gpu * 1e12 / (8 * tokens)
 
 
@@ -142,7 +142,7 @@ def _reshaped(shape: Transformer, given: dict[str, int], notes: list[str]) -> Tr
         if isinstance(shape, Other) and key != "seq_length":
             raise InputError(f"{_TRAIN}{key}={value} is not allowed for {shape.family}: change it in its config.json.")
         if not getattr(shape, key, None):
-            lacks = "is no encoder-decoder" if key == "decoder_seq_length" else "has no experts; mixtral has"
+            lacks = "is no encoder-decoder model" if key == "decoder_seq_length" else "has no experts"
             raise InputError(f"{_TRAIN}{key}={value} is not allowed: {shape.family} {lacks}.")
     if "num_layers" in given:
         shape = shape.with_layers(given["num_layers"])
@@ -156,8 +156,8 @@ def _reshaped(shape: Transformer, given: dict[str, int], notes: list[str]) -> Tr
     return replace(shape, **changes)
 
 
-def _with_ends(shape: Transformer, train: TrainSettings, notes: list[str]) -> Transformer:
-    """With the images that its vision tower is given, and its layers for multi-token prediction."""
+def _with_mtp_and_images(shape: Transformer, train: TrainSettings, notes: list[str]) -> Transformer:
+    """Applies the keys mtp_layers and image_tokens."""
     if train.mtp_layers is not None and train.mtp_layers != shape.mtp_layers:
         if isinstance(shape, Other) or not isinstance(shape, LlamaLike):
             raise InputError(f"{_TRAIN}mtp_layers={train.mtp_layers} is not allowed for {shape.family}.")
@@ -166,7 +166,7 @@ def _with_ends(shape: Transformer, train: TrainSettings, notes: list[str]) -> Tr
         if not shape.vision:
             raise InputError(f"{_TRAIN}image_tokens={tokens} is not allowed: this {shape.family} has no vision tower.")
         if tokens > shape.seq_length:
-            allowed = f"they are part of the seq_length of {shape.seq_length}"
+            allowed = f"they are part of the sequence, so they cannot exceed the seq_length of {shape.seq_length}"
             raise InputError(f"{_TRAIN}image_tokens={tokens} is not allowed: {allowed}.")
         return replace(shape, image_tokens=tokens)
     if shape.vision and tokens is None:

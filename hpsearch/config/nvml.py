@@ -1,4 +1,4 @@
-"""The NVIDIA GPUs and MIG slices that CUDA would see in this process, as NVML tells of them."""
+"""Asks NVML for the NVIDIA GPUs and MIG slices that CUDA would see in this process."""
 
 import math
 import os
@@ -12,14 +12,14 @@ from hpsearch.core.hardware import is_slice
 from hpsearch.core.units import GIB
 
 _NO_DRIVER = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-_FIRST_DRIVER_TO_MIX = 570  # before it, CUDA sees no whole GPU beside a slice
+_FIRST_DRIVER_TO_MIX = 570  # with older drivers, CUDA hides whole GPUs if there is any MIG slice
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
     memory_bytes: int
-    identifiers: tuple[str, ...] = ()  # by which CUDA_VISIBLE_DEVICES can name it
+    identifiers: tuple[str, ...] = ()  # the names that CUDA_VISIBLE_DEVICES can use for it
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def visible_gpus() -> Inventory:
 
 
 def _selected(cards: list[list[Gpu]]) -> tuple[list[Gpu], str]:
-    """Those that CUDA_VISIBLE_DEVICES leaves, and what is wrong with a choice that has to do with MIG."""
+    """Returns the GPUs that CUDA_VISIBLE_DEVICES selects, and any problem with a selection of MIG slices."""
     everything = [gpu for parts in cards for gpu in parts]
     unsliced = [str(index) for index, parts in enumerate(cards) if not parts]
     no_slices = f"GPU {', '.join(unsliced)} is in MIG mode and has no slices" if unsliced else ""
@@ -62,7 +62,7 @@ def _selected(cards: list[list[Gpu]]) -> tuple[list[Gpu], str]:
 
 
 def _parts_of(index: int) -> list[Gpu]:
-    """The card itself, or in MIG mode its slices. Only root may then ask for the whole card's memory."""
+    """Returns the card, or its slices in MIG mode, where only root may ask for the whole card's memory."""
     card = pynvml.nvmlDeviceGetHandleByIndex(index)
     name, uuid = pynvml.nvmlDeviceGetName(card), pynvml.nvmlDeviceGetUUID(card)
     if not _is_in_mig_mode(card):

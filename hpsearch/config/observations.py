@@ -1,4 +1,4 @@
-"""The key `observations`: runs of the user's trainer, from a CSV or from the results of earlier searches."""
+"""Reads the key `observations`: runs of the user's trainer, from a CSV or from the results of earlier searches."""
 
 from pathlib import Path
 
@@ -15,12 +15,12 @@ _RAN_OUT = {"ok": False, "oom": True}
 
 
 def read_observations(path: Path, notes: list[str], job: Job | None = None) -> list[Observed]:
-    """`job` is the one that they are to correct, if there is only one."""
+    """`job` is the job whose predictions the runs will correct. It is None if there are several."""
     if path.is_dir():
         return runs_in_folder(path, notes, job)
     if job and job.finetuning and path.exists():
         raise InputError(
-            f"observations={path} is not allowed: a row cannot describe this workload. Give a results folder."
+            f"observations={path} is not allowed: a CSV cannot describe fine-tuning runs. Give a results folder."
         )
     found, skipped = [], []
     for number, row in enumerate(read_sheet(path, REQUIRED_COLUMNS).rows, 1):

@@ -14,7 +14,7 @@ from hpsearch.models.config_json import ConfigJson
 _HALVES: tuple[Precision, ...] = ("fp16", "bf16")
 _SCALE_BITS = 16
 _LISTS_OF_EXCEPTIONS = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
-# These are sized in the precision of the activations anyway, or hold next to no weights.
+# These modules are sized in the activations' precision anyway, or have almost no weights.
 _NEVER_QUANTIZED = re.compile(r"lm_head|embed|norm|bias|router|gate\W*$|vis(?:ion|ual)|projector|conv1d|mtp")
 _NAMES_OF_PARTS: dict[Part, str] = {
     "attention": r"attn|attention|mixer|mamba|[qkvo]_proj",
@@ -39,20 +39,32 @@ def quantization_of(config: ConfigJson) -> Quantization | None:
     with suppress(InputError):  # vLLM may understand what we do not
         if (read := _READERS.get(method.strip().lower())) and (found := read(stated, replace(unknown, parts=PARTS))):
             excepted = _excepted(stated)
-            return replace(found, parts=tuple(part for part in found.parts if part not in excepted))
+            parts = tuple(part for part in found.parts if part not in excepted)
+            return replace(found, parts=parts, has_fp8_cache=_has_fp8_cache(stated))
     return unknown
 
 
 def _stated(config: ConfigJson) -> Any:
-    """A model with several parts may state it in any of them."""
+    """Finds the quantization_config, which a multimodal model may have in any of its sub-configs."""
     for part in (config.values, *config.values.values()):
         if isinstance(part, dict) and (stated := part.get("quantization_config") or part.get("compression_config")):
             return stated
     return None
 
 
+def _has_fp8_cache(stated: ConfigJson) -> bool:
+    """ModelOpt names the cache's format, or gives a scheme as compressed-tensors does."""
+    asked = stated.values.get("kv_cache_scheme") or stated.values.get("kv_cache_quant_algo")
+    if isinstance(asked, dict):
+        return (asked.get("num_bits"), asked.get("type")) == (8, "float") and not asked.get("dynamic")
+    return str(asked).lower() == "fp8"
+
+
 def _excepted(stated: ConfigJson) -> set[Part]:
-    """A part counts as not quantised if any of it is not, so that memory errs on the safe side."""
+    """Returns the parts to size as unquantised.
+
+    One excepted module is enough, so that memory is never underestimated.
+    """
     names = [str(name).lower() for key in _LISTS_OF_EXCEPTIONS for name in _listed(stated, key)]
     names += [str(name).lower() for name in stated.section("dynamic").values]  # GPTQ's settings for single modules
     return {
@@ -70,7 +82,7 @@ def _listed(stated: ConfigJson, key: str) -> list[Any]:
 
 
 def _in_groups(found: Quantization, bits: int, inputs: int, bits_per_group: int) -> Quantization:
-    """A size of -1 stands for one scale for each output, which every rank can copy."""
+    """A group size of -1 means one scale for each output channel, which every rank can copy."""
     return (
         replace(found, bits=bits + bits_per_group / inputs, group=(1, inputs))
         if inputs > 0
@@ -79,7 +91,7 @@ def _in_groups(found: Quantization, bits: int, inputs: int, bits_per_group: int)
 
 
 def _in_blocks(found: Quantization, stated: ConfigJson, key: str) -> Quantization:
-    """Of fp8, whose few scales are left out."""
+    """Reads the block size of an fp8 checkpoint. Its scales are too few to count."""
     if len(block := stated.numbers(key, (1, 1), least=1)) != 2:
         raise stated.refusal(key, "it must be two sizes, as in [128, 128]")
     return replace(found, bits=8, group=(block[0], block[1]))
@@ -93,29 +105,31 @@ def _integers(stated: ConfigJson, found: Quantization) -> Quantization:
 
 
 def _fp8(stated: ConfigJson, found: Quantization) -> Quantization:
-    return _in_blocks(replace(found, precisions=_HALVES), stated, "weight_block_size")
+    return _in_blocks(replace(found, precisions=_HALVES, arithmetic="fp8"), stated, "weight_block_size")
 
 
 def _mxfp4(stated: ConfigJson, found: Quantization) -> Quantization:
     """vLLM pads a rank's share to whole groups."""
-    return replace(found, bits=4 + 8 / 32, parts=("experts",), precisions=("bf16",))
+    return replace(found, bits=4 + 8 / 32, parts=("experts",), precisions=("bf16",), arithmetic="mxfp8")
 
 
 def _modelopt(stated: ConfigJson, found: Quantization) -> Quantization | None:
     algorithm = stated.text("quant_algo", "")
     if algorithm == "nvfp4":
-        return _in_groups(replace(found, precisions=_HALVES), 4, stated.whole("group_size", 16), 8)
+        return _in_groups(replace(found, precisions=_HALVES, arithmetic="nvfp4"), 4, stated.whole("group_size", 16), 8)
     return _fp8(stated, found) if algorithm == "fp8" else None
 
 
 def _compressed_tensors(stated: ConfigJson, found: Quantization) -> Quantization | None:
-    """Only where one scheme covers the linear layers."""
+    """Reads the config only if a single scheme covers all linear layers."""
     groups = stated.section("config_groups")
     schemes = [groups.section(name) for name in groups.values]
     if len(schemes) != 1 or "Linear" not in _listed(schemes[0], "targets"):
         return None
     if not (weights := schemes[0].section("weights")).values:
         return None
+    if inputs := schemes[0].section("input_activations").values:
+        found = replace(found, arithmetic="nvfp4" if inputs.get("num_bits") == 4 else "fp8")  # int8 runs at that rate
     if weights.values.get("block_structure"):
         return _in_blocks(found, weights, "block_structure")
     bits = weights.whole("num_bits", 8, most=16)

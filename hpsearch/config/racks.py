@@ -1,9 +1,9 @@
-"""What the user is told about a cluster whose fast links join several nodes."""
+"""Writes the notes for a cluster whose NVLink domain spans several nodes."""
 
 from hpsearch.core.hardware import Hardware
 from hpsearch.core.units import counted
 
-_SMALL_SHARE = 1 / 3  # of a rack
+_SMALL_SHARE = 1 / 3  # a job that uses less than this fraction of each rack gets a warning
 
 
 def notes_on_racks(hardware: Hardware) -> list[str]:

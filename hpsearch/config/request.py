@@ -1,4 +1,4 @@
-"""What the user asked for, validated: from Settings and the machine to a Request."""
+"""Builds a validated Request from the Settings and the machine."""
 
 import os
 from dataclasses import dataclass, replace
@@ -17,6 +17,7 @@ from hpsearch.config.legacy import with_custom_config
 from hpsearch.config.model import resolve_model, size_name_of, usual_batch
 from hpsearch.config.numerics import libraries_of, with_numerics
 from hpsearch.config.observations import read_observations
+from hpsearch.config.prices import price_of
 from hpsearch.config.settings import SearchConfig, Settings, TrainSettings
 from hpsearch.config.trainers import refuse_another_model, resolve_trainers
 from hpsearch.config.traits import with_traits
@@ -47,7 +48,7 @@ _MOST_CANDIDATES = 10**6
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """Only the actions see it whole. They hand its parts on."""
+    """Everything that a search needs. Only the actions see all of it, and they pass on its parts."""
 
     workload: Workload
     testbed: Testbed
@@ -56,6 +57,7 @@ class Request:
     folder: Path
     calibration: Calibration | None
     trackers: tuple[Tracker, ...]
+    is_a_comparison: bool = False  # true if a plan compares several node counts or cards
 
     @property
     def job(self) -> Job:
@@ -79,6 +81,7 @@ def build_request(settings: Settings, given: Given, machine: Machine) -> Request
     typed = {key.removeprefix(_TRAIN) for key in (*given.values, *(own_job.keys if own_job else ()))}
     backend, usual_backend = resolve_backends(settings, notes)
     hardware, is_this_machine = resolve_hardware(settings, machine, backend, typed, notes)
+    price = price_of(settings, hardware.device, notes)
     model = resolve_model(family, train, hardware.world_size, notes, shape)
     engine, production = resolve_trainers(settings, backend, notes)
     refuse_another_model(settings, given, production, model)
@@ -90,7 +93,7 @@ def build_request(settings: Settings, given: Given, machine: Machine) -> Request
         raise InputError(f"{_TRAIN}num_nodes={list(train.num_nodes)} is not allowed: only action=plan takes a list.")
     if settings.layout and settings.action not in ("explain", "profile"):
         raise InputError("layout is allowed only with action=explain or profile. To narrow a search, list its sizes.")
-    is_open = own_job and f"{_TRAIN}global_batch_size" not in given.values  # a preset's is not the user's
+    is_open = own_job and f"{_TRAIN}global_batch_size" not in given.values  # ignore a preset's batch
     batch = own_job.global_batch(hardware.world_size) if own_job and is_open else train.global_batch_size
     job = Job(
         model=model,
@@ -106,13 +109,13 @@ def build_request(settings: Settings, given: Given, machine: Machine) -> Request
     own = (production or engine).own_settings(job)
     job = with_numerics(job, train, own, profile)
     profile = replace(profile, spare_bytes=profile.spare_bytes + own.spare_bytes) if own.spare_bytes else profile
-    results = Path(os.path.expanduser(train.logs or settings.base_results_dir))  # noqa: PTH111 (it leaves an unknown ~user)
+    results = Path(os.path.expanduser(train.logs or settings.base_results_dir))  # noqa: PTH111 (accepts an unknown ~user)
     folder = results if train.logs else results / family / size_name
     check_backend(backend, hardware, folder)
     extra_knobs = read_extra_knobs(settings.extra_knobs, job, engine, own_job)
     engine, production = with_extra_knobs(engine, production, extra_knobs)
     testbed = replace(testbed, trainer=engine)
-    space = _within_reach(settings, job, testbed, production, notes)
+    space = _supported_space(settings, job, testbed, production, notes)
     space = replace(space, theirs=own.knobs, libraries=libraries_of(train, own), extra_knobs=extra_knobs)
     if settings.action not in ("profile", "doctor"):
         profile = with_context_parallelism(job, profile, space["cp"], testbed, notes, runs_trials=not only_plans)
@@ -150,6 +153,7 @@ def build_request(settings: Settings, given: Given, machine: Machine) -> Request
             time_limit=settings.production.time_limit,
             own_job=own_job,
             arguments=given.repeatable,
+            price=price,
             notes=tuple(dict.fromkeys(notes)),
         ),
         limits=SearchLimits(
@@ -161,6 +165,7 @@ def build_request(settings: Settings, given: Given, machine: Machine) -> Request
         folder=folder,
         calibration=calibration if is_this_machine else None,
         trackers=resolve_trackers(settings),
+        is_a_comparison=bool(train.num_nodes[1:] or settings.hardware.cards[1:]),
     )
 
 
@@ -187,10 +192,10 @@ def _trial_settings(settings: Settings, train: TrainSettings) -> TrialSettings:
     )
 
 
-def _within_reach(
+def _supported_space(
     settings: Settings, job: Job, testbed: Testbed, production: Trainer | None, notes: list[str]
 ) -> Space:
-    """Only what both the engine and the production trainer can be told to run."""
+    """Narrows the search space to what both the engine and the production trainer can run."""
     engine, space = testbed.trainer, _space(settings.search_config)
     is_for_another = settings.action in ("plan", "explain") and (production or settings.engine.profile)
     if not (engine.is_builtin and is_for_another):
@@ -206,13 +211,13 @@ def _within_reach(
 def _has_flash_attention(job: Job, profile: Profile) -> bool:
     asked = job.finetuning.flash_attention if job.finetuning else None
     if asked and not job.has_flash_kernel:
-        lack = f"{job.hardware.device.name} has none in {job.precision}"
+        lack = f"{job.hardware.device.name} has no flash attention kernel in {job.precision}"
         raise InputError(f"search_config.workload.flash_attention=true is not allowed: {lack}.")
     return job.has_flash_kernel or profile.attention_on_any_card if asked is None else asked
 
 
 def _finetuning(settings: Settings, job: Job, engine: Trainer, notes: list[str]) -> Finetuning | None:
-    """None where the plain cost model describes the trainer."""
+    """Returns the fine-tuning workload, or None for plain pretraining on a pretraining engine."""
     asked = settings.search_config.workload
     if job.hardware.device.kind == "tpu" and not engine.is_users_command and settings.action == "search":
         raise InputError(f"engine={engine.key} is not allowed on a TPU. Use engine=flax, or engine=command.")
@@ -232,7 +237,7 @@ def _space(search_config: SearchConfig) -> Space:
     train = search_config.train_settings
     fewest, most = train.min_model_parallel_size, train.max_model_parallel_size
     if fewest and most and fewest > most:
-        raise InputError(f"{_TRAIN}min_model_parallel_size={fewest} is not allowed: the maximum is {most}.")
+        raise InputError(f"{_TRAIN}min_model_parallel_size={fewest} is not allowed: max_model_parallel_size is {most}.")
     return Space(
         listed=listed_values(search_config, SEARCHED, _MOST_CANDIDATES),
         min_model_parallel_size=fewest,

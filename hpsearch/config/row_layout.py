@@ -1,4 +1,4 @@
-"""The layout of a row of a layouts file. What it leaves empty is the trainer's usual, as far as that is valid."""
+"""Reads the layout of a row of a layouts file. Empty cells take the trainer's usual values where those are valid."""
 
 from collections.abc import Iterator
 
@@ -30,7 +30,7 @@ def layout_of(row: Row, job: Job, profile: Profile) -> Layout:
     if profile.usual.get("act_ckpt") != "as_needed" or row.text("act_ckpt") or refusal(job, profile, layout):
         return layout
     cost, capacity = CostModel(job, profile), job.hardware.device.memory_bytes
-    valid = [one for one in _ever_leaner(layout, row, job, profile) if not refusal(job, profile, one)]
+    valid = [one for one in _with_more_recompute(layout, row, job, profile) if not refusal(job, profile, one)]
     return next((one for one in valid if cost.fits(one, capacity)), valid[-1])
 
 
@@ -38,7 +38,7 @@ def _stated(row: Row, job: Job, profile: Profile) -> Layout:
     tp, pp, cp, vp, ep = (row.whole(column, most=MOST_GPUS) or 1 for column in ("tp", "pp", "cp", "vp", "ep"))
     stage_layers = cut_stages(job.model, profile, pp, vp)
     if job.model.balances_stages and job.model.total_layers % (pp * vp) == 0 and not profile.cuts_stages_by_cost:
-        stage_layers = split_layers(job.model.total_layers, pp * vp)  # as a trainer does unless it is told
+        stage_layers = split_layers(job.model.total_layers, pp * vp)  # trainers split evenly by default
     recompute = (row.text("act_ckpt") or "none").lower()
     named = {"none": 0, "false": 0, "selective": 0, "full": max(stage_layers, default=0)}
     try:
@@ -78,7 +78,7 @@ def _setting(row: Row, knob: str, column: str) -> int:
 
 
 def _with_expert_tp(layout: Layout, row: Row, job: Job, profile: Profile) -> Layout:
-    """DeepEP and HybridEP are used with whole experts."""
+    """Sets ETP. With DeepEP and HybridEP, it defaults to 1."""
     if not job.model.num_experts:
         return layout
     stated = row.whole("etp", most=MOST_GPUS)
@@ -88,8 +88,8 @@ def _with_expert_tp(layout: Layout, row: Row, job: Job, profile: Profile) -> Lay
     return next((one for one in layouts if not grid_refusal(job, profile, one)), layouts[0])
 
 
-def _ever_leaner(layout: Layout, row: Row, job: Job, profile: Profile) -> Iterator[Layout]:
-    """For a trainer whose recipes each recompute what they must."""
+def _with_more_recompute(layout: Layout, row: Row, job: Job, profile: Profile) -> Iterator[Layout]:
+    """Yields the layout with more and more recomputation, for trainers whose recipes recompute only as needed."""
     yield layout
     if not layout.recompute:
         yield from (layout.but(recompute=some) for some in recomputed_modules(job, profile, layout))

@@ -1,4 +1,4 @@
-"""The model of a row of a layouts file: from its config.json, or else from its columns."""
+"""Reads the model of a row of a layouts file, from its config.json or else from its columns."""
 
 from dataclasses import replace
 from functools import cache
@@ -17,16 +17,16 @@ from hpsearch.models.other import Other
 from hpsearch.models.sparse import SPARSE, Sparse
 from hpsearch.models.transformer import Transformer
 
-SHAPE_COLUMNS = ("num_layers", "hidden_size", "num_heads")  # that a row without hf_config must have
+SHAPE_COLUMNS = ("num_layers", "hidden_size", "num_heads")  # required in a row without hf_config
 _RELATIVES = {"gpt": ("gpt3",), "deepseek": ("deepseek_v2", "deepseek_v3")}
 # Each of these columns replaces a field, in the families that have it.
 _LATENT = {"q_lora_rank": "query_rank", "kv_lora_rank": "kv_rank", "qk_nope_head_dim": "head_size"}
 _LATENT |= {"qk_rope_head_dim": "rotary_dim", "v_head_dim": "value_dim"}
 
 
-def model_of(row: Row, folder: Path) -> tuple[Model, str]:
-    """With a caveat, where it is only like the row's."""
-    caveat, length = "", row.required("seq_length")
+def model_of(row: Row, folder: Path, length: int) -> tuple[Model, str]:
+    """Returns the model, and a caveat if another family has to stand in for the row's."""
+    caveat = ""
     if source := row.text("hf_config"):
         shape = _from_config(row, folder / source).with_length(length, row.whole("decoder_seq_length"))
     else:
@@ -49,7 +49,9 @@ def _from_config(row: Row, path: Path) -> Transformer:
     if layers in (None, shape.num_layers) and words in (None, shape.vocab_size):
         return shape
     if isinstance(shape, Other):
-        raise InputError(f"num_layers and vocab_size must be those of {path.name}, since its type has no family here")
+        raise InputError(
+            f"num_layers and vocab_size must match {path.name}, since its model_type is not a known family"
+        )
     if layers and layers != shape.num_layers:  # only the row can say which kinds of layer a shorter model kept
         shape = _with_expert_layers(shape.with_layers(layers), row)
     return replace(shape, vocab_size=words or shape.vocab_size)
@@ -87,7 +89,7 @@ def _from_columns(row: Row, length: int) -> tuple[Transformer, str]:
 
 
 def _stand_in(row: Row, named: str) -> str:
-    """Any other decoder is close to one of these."""
+    """Returns the known family that is closest to an unknown decoder."""
     if row.whole("num_experts", least=0):
         if row.text("kv_lora_rank"):
             return "deepseek_v3"
@@ -98,7 +100,7 @@ def _stand_in(row: Row, named: str) -> str:
 
 
 def _shared_width(row: Row, named: str) -> int | None:
-    """Qwen2's shared expert is as wide as all that a token chooses."""
+    """Returns the shared experts' width. In Qwen2-MoE, it defaults to the total width of a token's routed experts."""
     chosen = (row.whole("experts_per_token") or 0) * (row.whole("moe_ffn_hidden_size") or 0)
     stated = row.whole("shared_expert_ffn_size", least=0)
     return chosen if stated is None and named == "qwen2_moe" else stated
@@ -117,7 +119,7 @@ def _of_its_family(shape: Transformer, row: Row, named: str, dense_width: int | 
 
 
 def _with_expert_layers(shape: Transformer, row: Row) -> Transformer:
-    """The others are dense, and come first."""
+    """Gives the model `num_moe_layers` expert layers, which follow its dense layers."""
     count = row.whole("num_moe_layers", least=0, most=shape.num_layers)
     if not (count and isinstance(shape, DeepseekExperts)):
         return shape

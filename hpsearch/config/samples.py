@@ -1,4 +1,4 @@
-"""The head of the user's text or chats, as the tokens that their trainer will see."""
+"""Tokenises the first samples of the user's data file, as their trainer would."""
 
 import json
 import re
@@ -28,7 +28,7 @@ Chat = list[dict[str, Any]]
 
 
 def read_samples(path: Path, field: str | None, tokenizer: str | None, longest: int) -> tuple[tuple[int, ...], ...]:
-    """Each line of text, or one field of each line of JSON or each item of its array."""
+    """A sample is a line of text, or one field of a JSON line or of an item in a JSON array."""
     is_json = path.suffix.lower() in (".jsonl", ".json", ".ndjson")
     records = [_field(path, number, line, field) if is_json else line for number, line in _first_lines(path, is_json)]
     if tokenizer is None:
@@ -37,7 +37,7 @@ def read_samples(path: Path, field: str | None, tokenizer: str | None, longest: 
     as_text = _chat_template(tokenizer) if has_chats else str
     texts = [(record if isinstance(record, str) else as_text(record))[: 64 * longest] for record in records]
     texts = [text.encode(errors="replace").decode() for text in texts]
-    encodings = encoder.encode_batch(texts, add_special_tokens=not has_chats)  # a template has its own
+    encodings = encoder.encode_batch(texts, add_special_tokens=not has_chats)  # a chat template adds its own
     samples = tuple(tuple(encoding.ids[:longest]) for encoding in encodings if len(encoding.ids) > 1)
     if not samples:
         raise InputError(f"{_KEY}data_file={path} holds no text of two tokens or more.")
@@ -59,7 +59,7 @@ def _first_lines(path: Path, is_json: bool) -> list[tuple[int, str]]:
 
 
 def _items(array: str) -> Iterator[tuple[int, str]]:
-    """Of a JSON array that may be cut short, each with its line."""
+    """Yields each item of a JSON array with its line number. The array may be cut short."""
     decoder, end, line, counted = json.JSONDecoder(), array.index("[") + 1, 1, 0
     with suppress(ValueError, RecursionError):
         while gap := _BETWEEN_ITEMS.match(array, end):
@@ -83,7 +83,7 @@ def _field(path: Path, number: int, line: str, name: str | None) -> str | Chat:
         return [_turn(turn) for turn in value]
     if not isinstance(value, str):
         others = ", ".join(key for key in record if key != name)
-        fix = f"Set {_KEY}text_field to one of: {others}" if others else "Mend or remove it"
+        fix = f"Set {_KEY}text_field to one of: {others}" if others else "Fix or remove that line"
         raise InputError(f"Line {number} of {path} has no text in {name!r}. {fix}.")
     return value
 
@@ -102,7 +102,7 @@ def _encoder(name: str) -> Any:
     file = locate(f"{_KEY}tokenizer", name, ["tokenizer.json"])
     try:
         tokenizer = Tokenizer.from_file(str(file))
-    except Exception as error:  # it raises nothing more exact
+    except Exception as error:  # tokenizers raises plain Exception
         raise InputError(f"Cannot load the tokenizer {name}: {' '.join(str(error).split())[:200]}") from None
     tokenizer.no_padding()
     tokenizer.no_truncation()
@@ -110,7 +110,7 @@ def _encoder(name: str) -> Any:
 
 
 def _chat_template(name: str) -> Callable[[Chat], str]:
-    """Rendered as transformers does it. Roles and a system prompt can be half of a short chat's tokens."""
+    """Renders chats as transformers does. Roles and a system prompt can be half of a short chat's tokens."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     folder = str(Path(name).parent) if name.lower().endswith(".json") else name
@@ -130,7 +130,7 @@ def _chat_template(name: str) -> Callable[[Chat], str]:
         try:
             return compiled(source).render(names, messages=chat, add_generation_prompt=False)
         except Exception as error:  # a template can raise anything
-            raise InputError(f"The chat template of {name} does not take a chat of data_file: {error}") from None
+            raise InputError(f"The chat template of {name} fails on a chat in data_file: {error}") from None
 
     return as_text
 

@@ -1,8 +1,13 @@
-"""Every key that a user can set, with its type and limits. The defaults are in conf/config.yaml and inference.yaml."""
+"""The type and limits of every key. The defaults are in conf/config.yaml and conf/inference.yaml.
 
+Each key's meaning is in scripts/glossary/keys.yaml, from which docs/reference.md is generated.
+"""
+
+import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field
+from pydantic import BeforeValidator, ConfigDict, Field
 
 from hpsearch.backends.registry import BACKENDS
 from hpsearch.config.choices import one_of
@@ -40,7 +45,7 @@ from hpsearch.models import FAMILIES
 from hpsearch.trainers.own_job import OwnJob
 from hpsearch.trainers.registry import ENGINES, PRODUCTION_TRAINERS
 
-# By dotted key, for those that no file of conf/ has.
+# The defaults of the knobs' and the backends' keys, which no file of conf/ lists, by dotted key.
 DECLARED_DEFAULTS = KNOB_DEFAULTS | {
     f"cluster.{key}": list(field.default) if isinstance(field.default, tuple) else field.default
     for backend in BACKENDS.values()
@@ -111,11 +116,20 @@ class SearchConfig(Section):
     inference_settings: InferenceSettings
 
 
+def _as_one_text(value: object) -> object:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
 class HardwareSettings(Section):
-    """Its other keys replace those of the card's file."""
+    """Any key besides `card` overrides the value in the card's file."""
 
     model_config = ConfigDict(extra="allow")
-    card: AnyCase[str]
+    card: Annotated[AnyCase[str], BeforeValidator(_as_one_text)]
+
+    @property
+    def cards(self) -> list[str]:
+        """Returns the cards that `card` names. A plan can compare several."""
+        return list(dict.fromkeys(re.findall(r"[^\[\],'\"\s]+", self.card))) or [self.card]
 
 
 class ClusterSettings(*(backend.Keys for backend in BACKENDS.values() if backend.Keys is not Section)):  # type: ignore[misc]
@@ -188,6 +202,7 @@ class Settings(Section):
     search_config_value: str
     search_config: SearchConfig
     hardware: HardwareSettings
+    prices: dict[str, Amount | None]
     cluster: ClusterSettings
     engine: EngineSettings
     trials: TrialsSection
@@ -196,15 +211,27 @@ class Settings(Section):
     container_mounts: Texts
     run_training_hp_search: bool
     run_inference_hp_search: OrAuto[bool]
-    has_inference_settings: bool  # no key: whether any file or argument gave one
+    has_inference_settings: bool  # not a key: true if any file or argument has inference_settings
     wandb: WandbSettings
     mlflow: MlflowSettings
     _own_job: OwnJob | None = None
+    _is_stated: Callable[[str], bool]
+
+    def is_stated(self, key: str) -> bool:
+        """Says whether this dotted key's value came from the user, and not from a shipped file."""
+        return self._is_stated(key)
+
+    def stated_by(self, is_stated: Callable[[str], bool]) -> "Settings":
+        self._is_stated = is_stated
+        return self
 
     @property
     def own_job(self) -> OwnJob | None:
-        """As from_job and from_log describe it. Its keys are among these."""
+        """The job that from_job and from_log describe. Its keys are already merged into these settings."""
         return self._own_job
+
+    def for_card(self, card: str) -> "Settings":
+        return self.model_copy(update={"hardware": self.hardware.model_copy(update={"card": card})})
 
     def of_own_job(self, own: OwnJob) -> "Settings":
         other = self.model_copy()

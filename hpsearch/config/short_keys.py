@@ -1,6 +1,6 @@
-"""Short keys, such as num_nodes, tp and model, and the dotted keys that they stand for."""
+"""Expands short keys, such as num_nodes, tp and model, to their full dotted keys."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -9,7 +9,7 @@ from hpsearch.config.settings import DECLARED_DEFAULTS, Settings
 from hpsearch.config.validation import keys_of, shown
 from hpsearch.core.errors import InputError
 from hpsearch.core.hardware import Device
-from hpsearch.core.knobs import KNOBS, SEARCHED, SERVING_KNOBS
+from hpsearch.core.knobs import KNOBS, WITH_KEYS, Knob
 
 TOP_LEVEL = frozenset((*Settings.model_fields, *legacy.DEFAULTS, "hydra"))
 _TRAIN = "search_config.train_settings."
@@ -17,7 +17,7 @@ _ANY_MODEL = "hf/auto"
 
 
 def with_full_keys(values: Mapping[str, Any], groups: Collection[str] = ()) -> dict[str, Any]:
-    """`groups` are the user's own config groups, which keep their names. A key's ~ stays, and its + goes."""
+    """Expands each short key, keeping its ~ and dropping its +. The user's own config `groups` keep their names."""
     full: dict[str, Any] = {}
     spellings: dict[str, str] = {}
     for typed, value in values.items():
@@ -41,7 +41,7 @@ def with_full_keys(values: Mapping[str, Any], groups: Collection[str] = ()) -> d
 
 
 def full_key(name: str) -> str:
-    """A name that stands for no key is returned as it is, and gets its error with the other unknown keys."""
+    """Expands one short key. An unknown name is returned unchanged, and is reported with the other unknown keys."""
     first, dot, rest = name.partition(".")
     if first in TOP_LEVEL:
         return name
@@ -54,31 +54,31 @@ def full_key(name: str) -> str:
     return meanings[0] if meanings else name
 
 
-def training_only(keys: Collection[str]) -> list[str]:
-    """Notes for a run without the training search, on knobs whose short names could be taken for the serving one's."""
-    twins = [knob.short for knob in SERVING_KNOBS if full_key(knob.short) != f"search_config.{knob.key}"]
+def training_only(keys: Collection[str], knobs: Iterable[Knob]) -> list[str]:
+    """Warns about training knobs, such as tp, that were probably meant for the inference search."""
+    twins = [knob.short for knob in knobs if knob.key and full_key(knob.short) != f"search_config.{knob.key}"]
     return [
-        f"{short} has no effect: it is the training search's. For the inference search, write run.{short}."
+        f"{short} has no effect: it applies only to training. For the inference search, write run.{short}."
         for short in twins
         if full_key(short) in keys
     ]
 
 
 def _meanings(name: str) -> list[str]:
-    return [key for spelling, key in _spellings().items() if spelling.endswith(f".{name}")]
+    return [key for spelling, key in all_spellings().items() if spelling.endswith(f".{name}")]
 
 
 @cache
-def _spellings() -> dict[str, str]:
-    """Each key by its own name, and by any other that it has in its section."""
+def all_spellings() -> dict[str, str]:
+    """Maps every dotted spelling of a key, including a knob's short name, to the full key."""
     keys = [*keys_of(Settings), *DECLARED_DEFAULTS, *(f"hardware.{key}" for key in keys_of(Device))]
-    knobs = {f"search_config.{knob.key}": knob.short for knob in (*SEARCHED, *SERVING_KNOBS)}
+    knobs = {f"search_config.{knob.key}": knob.short for knob in WITH_KEYS}
     shorts = {f"{key.rpartition('.')[0]}.{short}": key for key, short in knobs.items()}
     return {key: key for key in keys} | shorts | {f"{_TRAIN}model": f"{_TRAIN}hf_config"}
 
 
 def _contradicts(key: str, value: object, inner_key: str, inner_value: object) -> bool:
-    """Whether one argument gives another's key a different value, itself or in a mapping."""
+    """Says whether one argument sets the other's key to a different value, directly or inside a mapping."""
     if key == inner_key:
         return str(value) != str(inner_value)
     if isinstance(value, dict):

@@ -1,6 +1,7 @@
 """The configs that Hydra composes from: the shipped defaults, the groups' files, the user's files and the arguments.
 
-Hydra's own file source would let a shipped file hide the user's, and minds letter case, tabs and 0:30:00.
+Hydra's own file source would let a shipped file hide the user's. It is also case-sensitive, refuses tabs, and reads
+0:30:00 as a number.
 """
 
 import re
@@ -26,7 +27,7 @@ from hpsearch.trainers.registry import ENGINES
 Tree = dict[str, Any]
 
 GROUPS = ("hardware", "cluster", "engine", "search_config")  # every job has them
-ROOT, DEFAULTS, ARGUMENTS = "_root_", "_defaults_", "_arguments_"  # configs that are no file
+ROOT, DEFAULTS, ARGUMENTS = "_root_", "_defaults_", "_arguments_"  # configs that have no file
 _USUAL = "_usual_"
 _SHELL_VARIABLE = re.compile(r"(?<!\\)\$\{(?=[A-Z_][A-Z0-9_]*[}:%#/])")  # no key of ours is in capitals
 _PACKAGE_HEADER = re.compile(r"(?:\s*+#.*+)*?\s*+#\s*@package[ \t]+(?!_group_)(\S+)")
@@ -34,20 +35,20 @@ _GROUP_ENTRY = re.compile(r"((?:(?:optional|override) +)*)/?(.*)")
 
 
 class Source(ConfigSource):
-    """It serves one composition. ROOT lists the defaults, each group's usual option, and then the primary config."""
+    """The configs of one composition. ROOT lists the defaults, each group's default option, and the primary config."""
 
     def __init__(
         self,
         *,
         primary: str | None = None,
-        outranks_groups: bool = False,  # whether the primary config does, wherever its _self_ stands
+        outranks_groups: bool = False,  # the primary config overrides the groups, wherever its _self_ stands
         arguments: Sequence[Tree] = (),
         auto_engine: str = "torch",
-        cards_are_files: bool = False,  # in a job, hardware's option only names a card, which is looked up later
+        cards_are_files: bool = False,  # in a job, hardware only names a card, whose file is read later
     ) -> None:
         super().__init__("hpsearch", "hpsearch://conf")
-        self.files: dict[str, Path] = {}  # by config path, of those that were read
-        self.hydra_sections: dict[str, object] = {}  # likewise
+        self.files: dict[str, Path] = {}  # the files that were read, by config path
+        self.hydra_sections: dict[str, object] = {}  # their `hydra` sections, by config path
         self.defaults = shipped_defaults()
         self._primary, self._outranks_groups, self._auto_engine = primary, outranks_groups, auto_engine
         self._by_name = None if cards_are_files else "hardware"
@@ -70,7 +71,7 @@ class Source(ConfigSource):
         }
 
     def __deepcopy__(self, memo: object) -> Self:
-        return self  # Hydra copies its sources, and what this one records must reach its owner
+        return self  # Hydra copies its sources, but the caller needs what this instance records
 
     @staticmethod
     def scheme() -> str:
@@ -107,7 +108,7 @@ class Source(ConfigSource):
         return ConfigResult(self.provider, self.full_path(), as_config(content, where), {"package": package})
 
     def _find(self, group: str, name: str) -> tuple[str, Tree] | None:
-        """The option that a name stands for, if it has a file, and what the name itself says."""
+        """Returns the name of the option's file, or "" if it has none, and the keys that the name itself implies."""
         registered = _registered(group).get(name, {})
         if name in (self._options(group) if group else primary_configs()):
             return name, registered
@@ -118,17 +119,17 @@ class Source(ConfigSource):
             return f"{family}/unknown_size", {"train_settings": {"model_size_in_b": size}}
         if (group, name) == ("engine", "auto"):
             return self._find(group, self._auto_engine)
-        return ("", {}) if not group and name in ("config", "inference") else None  # these lie under all others anyway
+        return ("", {}) if not group and name in ("config", "inference") else None  # always loaded anyway
 
     def _read(self, config_path: str) -> tuple[Tree, str | None]:
-        """With the package that its header names."""
+        """Returns a file's content, and the package that its `# @package` header names."""
         group, typed = _split(config_path)
         name, implied = self._find(group, typed) or ("", {})
         if not name:
             return implied, None
         path = self.files[config_path] = self._options(group)[name] if group else primary_configs()[name]
         content = read_option(group, name, group) if group else read_yaml(path)
-        for key, value in implied.items():  # a size replaces the file's, and a backend's name only fills a gap
+        for key, value in implied.items():  # a size overrides the file's, but a backend's name is only a default
             own = content.get(key)
             content[key] = own | value if isinstance(own, dict) and isinstance(value, dict) else own or value
         entries = self._defaults_list(path, content.pop("defaults", None) or [], config_path)
@@ -136,7 +137,7 @@ class Source(ConfigSource):
         return content | {"defaults": entries}, header[1] if header else None
 
     def _defaults_list(self, path: Path, written: object, config_path: str) -> list[Any]:
-        """As Hydra wants it: one group to an entry, a `_self_`, and the overrides last."""
+        """Rewrites a defaults list as Hydra needs it: one group in each entry, a `_self_`, and the overrides last."""
         if not isinstance(written, list) or not all(isinstance(entry, str | dict) for entry in written):
             raise InputError(f"{path}: defaults must be a list, with entries such as `- cluster: slurm` or `- _self_`.")
         ours, others, overrides = dict[str, Tree](), list[Any](), list[Tree]()
@@ -150,8 +151,8 @@ class Source(ConfigSource):
                 if group.startswith("hydra/"):
                     continue
                 if group in GROUPS and "optional" in keywords and not self._may_exist(f"{group}/{option}"):
-                    continue  # which leaves the usual option in place
-                if group in GROUPS:  # whichever file chooses it, its keys have one place
+                    continue  # the default option stays in place
+                if group in GROUPS:  # a group's keys have the same path, whichever file chooses it
                     key = f"{keywords}/{group}@_global_.{group}"
                 if "override" in keywords:
                     overrides.append({key: option})
@@ -169,7 +170,10 @@ class Source(ConfigSource):
         return "${" in name or self._find(group, name) is not None
 
     def _beside(self, config_path: str, entry: str) -> str:
-        """A preset that another builds on goes in the same place. Hydra would nest it under its family's name."""
+        """Puts a base preset's keys beside those of the preset that builds on it.
+
+        Hydra would nest them under the family's name.
+        """
         group, name = _split(config_path)
         if group != "search_config" or entry == "_self_" or "@" in entry:
             return entry
@@ -184,7 +188,7 @@ class Source(ConfigSource):
 
 
 def shipped_defaults() -> Tree:
-    """Every key, with its default."""
+    """Returns every key with its default."""
     tree = read_yaml(CONF / "config.yaml")
     del tree["defaults"]
     tree["search_config"] |= read_yaml(CONF / "inference.yaml")["search_config"]
@@ -211,7 +215,7 @@ def _registered(group: str) -> dict[str, Tree]:
 
 
 def preset_name(chosen: str) -> str:
-    """As its file spells it."""
+    """Returns the preset's name in the letter case of its file."""
     _, name = _split(f"search_config/{chosen}")
     path = options("search_config").get(name)
     return "/".join(path.with_suffix("").parts[-1 - name.count("/") :]) if path else name
@@ -219,7 +223,7 @@ def preset_name(chosen: str) -> str:
 
 def unknown_option(group: str, chosen: str) -> InputError:
     if not (known := option_names(group)):
-        return InputError(f"A defaults list names {group}: {chosen}, but the config has no folder {group} of files.")
+        return InputError(f"A defaults list names {group}: {chosen}, but no folder {group} has any config files.")
     if group != "search_config":
         return unknown_choice(group, chosen, known)
     family = chosen.lower().partition("/")[0]
@@ -232,7 +236,7 @@ def unknown_option(group: str, chosen: str) -> InputError:
 
 
 def as_config(tree: Tree, where: str = "") -> DictConfig:
-    """`${NAME}` in capitals is left for the shell."""
+    """Makes an OmegaConf config, in which `${NAME}` in capitals is left for the shell."""
     try:
         return DictConfig(with_texts(tree, lambda text: _SHELL_VARIABLE.sub(r"\\${", text)))
     except OmegaConfBaseException as error:
@@ -253,7 +257,7 @@ def with_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _split(config_path: str) -> tuple[str, str]:
-    """Its group, which is empty at the top of a folder, and its name in that group."""
+    """Splits a config path into its group and its name. The group is empty for a top-level file."""
     path = re.sub(r"(?i)\.ya?ml$", "", config_path)
     group, _, name = path.partition("/") if "/" in path else ("", "", path)
     return group, name.lower()

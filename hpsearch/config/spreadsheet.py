@@ -3,7 +3,7 @@
 import io
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,18 +16,18 @@ from hpsearch.core.errors import InputError
 _DELIMITERS = ",;\t|"
 _MOST_TITLE_ROWS = 20
 _LARGEST_FILE, _MOST_CELLS, _MOST_COLUMNS = 2**28, 10**8, 2**14
-_NO_BREAK_SPACE = "\udca0"  # as Windows' code pages have it. French spreadsheets put it between thousands
+_NO_BREAK_SPACE = "\udca0"  # in Windows' code pages; French spreadsheets put it between thousands
 _UNKNOWN = {"", "nan", "na", "n/a", "#n/a", "null", "-"}
 _FLAGS = dict.fromkeys(("true", "yes", "y", "1", "1.0"), True) | dict.fromkeys(("false", "no", "n", "0", "0.0"), False)
 
 
 @dataclass(frozen=True)
 class Row:
-    """Cells by the name of their column. An empty or absent one reads as None, and a bad one raises InputError."""
+    """A row's cells by column name. An empty or absent cell reads as None, and a bad one raises InputError."""
 
     cells: list[str]
     columns: dict[str, int]
-    decimal_commas: bool  # possible wherever commas do not part the cells
+    decimal_commas: bool  # possible if the delimiter is not a comma
 
     def text(self, column: str) -> str | None:
         index = self.columns.get(column, len(self.cells))
@@ -42,7 +42,7 @@ class Row:
         return _FLAGS[text.lower()]
 
     def whole(self, column: str, least: int = 1, most: int = 2**24) -> int | None:
-        value = self._number(column, whole=True)
+        value = self.number(column, whole=True)
         if value is not None and not least <= value <= most:
             raise InputError(f"{column}={self.text(column)} is not allowed: it must lie between {least} and {most}")
         return None if value is None else int(value)
@@ -53,12 +53,12 @@ class Row:
         return value
 
     def positive(self, column: str) -> float | None:
-        value = self._number(column, whole=False)
+        value = self.number(column)
         if value is not None and value <= 0:
             raise InputError(f"{column}={self.text(column)} is not allowed: it must be above 0")
         return value
 
-    def _number(self, column: str, whole: bool) -> float | None:
+    def number(self, column: str, whole: bool = False) -> float | None:
         if (text := self.text(column)) is None:
             return None
         marks = [(".", ","), (",", ".")] if self.decimal_commas else [(".", ",")]
@@ -66,7 +66,7 @@ class Row:
         readings = {value for value in readings if value.is_integer() or not whole}
         if len(readings) > 1:
             raise InputError(
-                f"{column}={text} could be {min(readings):g} or {max(readings):g}: write it without a mark"
+                f"{column}={text} could be {min(readings):g} or {max(readings):g}: remove any thousands separator"
             )
         if not readings:
             raise InputError(f"{column}={text} is not allowed: it must be a {'whole ' if whole else ''}number")
@@ -78,10 +78,18 @@ class Sheet:
     header: list[str]
     rows: list[Row]
 
+    @property
+    def names(self) -> list[str]:
+        return [column_name(cell) for cell in self.header]
 
-def read_sheet(path: Path, required: Collection[str]) -> Sheet:
-    """Its header is the first row that names one of the required columns. Blank rows are dropped."""
-    try:  # its cells are only copied, so bytes that are not UTF-8 are kept as they are, whatever their code page
+
+Required = Collection[str] | Callable[[Collection[str]], Collection[str]]  # or a function of the header
+
+
+def read_sheet(path: Path, columns: Required, aliases: Mapping[str, str] | None = None) -> Sheet:
+    """Reads a CSV whose header is the first row that names two of the required columns. Blank rows are dropped."""
+    required_by = columns if callable(columns) else lambda names: columns
+    try:  # cells are only copied, so bytes that are not UTF-8 are kept as they are
         text = str(webencodings.decode(read_bytes(path, _LARGEST_FILE), "utf-8", errors="surrogateescape")[0])
     except UnicodeDecodeError as error:
         raise InputError(f"{path} starts as UTF-16, but is damaged at byte {error.start:,}: {error.reason}.") from None
@@ -91,15 +99,15 @@ def read_sheet(path: Path, required: Collection[str]) -> Sheet:
         except ValueError as error:
             raise InputError(f"{path} cannot be read as CSV: {str(error).strip()}.") from None
         for at, header in enumerate(lines[:_MOST_TITLE_ROWS]):
-            names = [column_name(cell) for cell in header]
-            if len(set(names) & set(required)) > 1:
+            names = [(aliases or {}).get(name, name) for name in map(column_name, header)]
+            if len(set(names) & set(required := required_by(names))) > 1:
                 if missing := [column for column in required if column not in names]:
                     raise InputError(f"{path} lacks these columns: {', '.join(missing)}.")
                 if repeated := [name for name in names if name and names.count(name) > 1]:
                     raise InputError(f"{path} has the column {repeated[0]} twice.")
-                columns = {name: index for index, name in enumerate(names)}
-                return Sheet(header, [Row(cells, columns, delimiter != ",") for cells in lines[at + 1 :]])
-    raise InputError(f"{path} has no header row. It needs the columns {', '.join(required)}.")
+                places = {name: index for index, name in enumerate(names)}
+                return Sheet(header, [Row(cells, places, delimiter != ",") for cells in lines[at + 1 :]])
+    raise InputError(f"{path} has no header row. It needs the columns {', '.join(required_by(()))}.")
 
 
 def column_name(cell: str) -> str:
@@ -107,11 +115,12 @@ def column_name(cell: str) -> str:
 
 
 def _trimmed(cell: str) -> str:
-    return re.sub(f"(?<![^ -~]){_NO_BREAK_SPACE}", " ", cell).strip()  # after another byte, it may be half a character
+    # After a non-ASCII byte, this byte may be half of a character.
+    return re.sub(f"(?<![^ -~]){_NO_BREAK_SPACE}", " ", cell).strip()
 
 
 def _records(text: str, delimiter: str) -> list[list[str]]:
-    """Every row as text, with as many cells as it has. Titles and stray cells make the rows differ in length."""
+    """Returns every row as text. Rows may differ in length, because of titles and stray cells."""
     import pandas as pd  # slow to import, and only this needs it here
 
     lines = re.split(r"[\r\n]+", text)
@@ -123,7 +132,7 @@ def _records(text: str, delimiter: str) -> list[list[str]]:
     try:
         rows = read(io.StringIO(text, newline=""), engine="python").to_numpy()
         return [[cell for cell in row if isinstance(cell, str)] for row in rows]
-    except pd.errors.ParserError:  # a quote that is never closed must spoil its own line, and not swallow the next
+    except pd.errors.ParserError:  # an unclosed quote must affect only its own line, and not swallow the next
         opened, mark = r' *+"(?:[^"]|"")*+', re.escape(delimiter)
         is_open = re.compile(rf'(?:(?:{opened}"|(?! *"))[^{mark}]*+{mark})*+{opened}').fullmatch
         closed = "\n".join(f'{line}"' if is_open(line) else line for line in lines)

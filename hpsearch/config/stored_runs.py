@@ -1,4 +1,4 @@
-"""The trials that earlier searches measured, as observed runs."""
+"""Reads the measured trials of earlier searches as observed runs."""
 
 from collections.abc import Iterator
 from dataclasses import fields, replace
@@ -24,7 +24,7 @@ _ENDINGS = (Status.OK, Status.PRUNED, Status.OOM)
 
 
 def runs_in_folder(folder: Path, notes: list[str], job: Job | None) -> list[Observed]:
-    """Of one model's folder, or of all below it."""
+    """Reads the trials in one model's results folder, or in all the results folders below `folder`."""
     found, causes = list[Observed](), list[str]()
     journals = sorted((*folder.glob(STORE_FILE), *folder.glob(f"*/{STORE_FILE}"), *folder.glob(f"*/*/{STORE_FILE}")))
     for identity, trials in (search for path in journals for search in stored_searches(path)):
@@ -96,5 +96,5 @@ def _finetuning(stored: dict[str, Any] | None, like: Job | None) -> Finetuning |
     if not (stored or own):
         return None
     if not (stored and own) or stored["samples"] != fingerprint({"samples": own.samples}):
-        raise InputError("it is of another workload or of other samples")
+        raise InputError("it ran another workload or other samples")
     return replace(validated(Finetuning, stored | {"samples": ()}), samples=own.samples)

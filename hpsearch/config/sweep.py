@@ -1,4 +1,4 @@
-"""--multirun: the jobs that Hydra's sweep syntax stands for."""
+"""Expands Hydra's sweep syntax into the jobs of a --multirun."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ from hpsearch.core.errors import InputError
 
 MOST_JOBS = 1000
 _FUNCTION = re.compile(r"(range|choice|glob|interval|sort|shuffle|tag|int|float|str|bool)\(")
-_NOT_A_NUMBER = re.compile(r"(?<![^,(])(\d+\.\d+0|0\d+)(?![^,)])")  # Hydra would make 0.2 of the version 0.20
+_NOT_A_NUMBER = re.compile(r"(?<![^,(])(\d+\.\d+0|0\d+)(?![^,)])")  # Hydra would read the version 0.20 as 0.2
 
 
 class SweepJob(NamedTuple):
@@ -28,7 +28,10 @@ class SweepJob(NamedTuple):
 
 
 def sweep_jobs(line: CommandLine) -> list[SweepJob]:
-    """Every combination, with the last key changing fastest. A file may add keys in hydra.sweeper.params."""
+    """Returns a job for every combination, the last key changing fastest.
+
+    A file may add keys in hydra.sweeper.params.
+    """
     use_config_dir(line.flags.config_dir, line.flags.config_path, has_own_names=True)
     first = line.given({key: values[0] for key, values in _sweeps(line).items()})
     filed = compose(first, for_sweep=True).hydra["sweeper"]["params"]
@@ -45,7 +48,7 @@ def sweep_jobs(line: CommandLine) -> list[SweepJob]:
 
 
 def sweep_hint(line: CommandLine, error: InputError) -> str:
-    """For a value that was refused, and that reads as a sweep."""
+    """Suggests --multirun if a refused value looks like a sweep."""
     for key, text in line.texts.items():
         if text and text in str(error) and (_FUNCTION.match(text) or re.fullmatch(r"[\w./-]+(,[\w./-]+)+", text)):
             return f"\nTo run a search for each value of {key}={text}, add --multirun."
@@ -58,7 +61,7 @@ def _sweeps(line: CommandLine) -> dict[str, list[object]]:
 
 
 def _values(key: str, text: str) -> list[object]:
-    """Empty for a single value. That includes what is beyond Hydra's grammar, as most commands are."""
+    """Returns a sweep's values. The list is empty for a single value, or for text that Hydra cannot parse."""
     is_function = _FUNCTION.match(text)
     if not (is_function or "," in text):
         return []
@@ -86,7 +89,7 @@ def _values(key: str, text: str) -> list[object]:
 
 
 def _plain(value: object) -> object:
-    """Text, as the same value would be outside a sweep."""
+    """Turns a parsed value back into the text that it would be outside a sweep."""
     if isinstance(value, list):
         return [_plain(item) for item in value]
     if isinstance(value, dict):

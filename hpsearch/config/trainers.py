@@ -1,4 +1,4 @@
-"""Which trainer times the trials, and which one runs in production."""
+"""Decides which trainer the trials time, and which one runs in production."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -20,13 +20,13 @@ from hpsearch.trainers.base import Trainer
 from hpsearch.trainers.merging import option_values, split_command
 from hpsearch.trainers.registry import PRODUCTION_TRAINERS, TRAINERS, trainer_of
 
-_KNOBS = (*KNOBS, "stage_layers", "sequence_parallel")
+COMMAND_KNOBS = (*KNOBS, "stage_layers", "sequence_parallel")
 _CHOOSE_A_MODEL = ("search_config", "model_size_in_b", "num_layers", "hidden_size")
 _SHORT_NAMES = {knob.short: knob.name for knob in KNOBS.values()}
 
 
 def resolve_trainers(settings: Settings, backend: Backend, notes: list[str]) -> tuple[Trainer, Trainer | None]:
-    """The engine and the production trainer, which may be one."""
+    """Returns the engine and the production trainer, which may be the same object."""
     production, own = _production(settings, backend.cluster, notes), settings.own_job
     engine = _engine(settings, production, backend.cluster)
     of_engine = {"engine.version": settings.engine.version}
@@ -57,7 +57,7 @@ def _engine(settings: Settings, production: Recipe | None, cluster: Cluster) -> 
     recipe = Recipe(trainer=engine.name, command=engine.command, python=cluster.python)
     if production and production.trainer == engine.name:
         recipe = production
-    elif production and trainer.runs_our_code and trainer.is_exported:  # its trials follow its own launch files
+    elif production and trainer.runs_our_code and trainer.is_exported:  # its trials use its own launch files
         raise InputError(f"production.trainer={production.trainer} is not allowed with engine={engine.name}.")
     return replace(
         recipe,
@@ -83,7 +83,7 @@ def _production(settings: Settings, cluster: Cluster, notes: list[str]) -> Recip
     production, engine = settings.production, settings.engine.name
     if own := settings.own_job:
         if production.command or production.trainer not in (None, own.recipe.trainer) or engine != own.keys["engine"]:
-            raise InputError(f"{own.path} names its trainer and its command, so engine and production.command cannot.")
+            raise InputError(f"{own.path} names its trainer and its command. Remove engine and production.command.")
         recipe = own.recipe
         refuse_secrets(str(own.path), (*recipe.command, *recipe.setup, recipe.config or ""), cluster.secrets)
         return replace(recipe, python=cluster.python)
@@ -96,7 +96,7 @@ def _production(settings: Settings, cluster: Cluster, notes: list[str]) -> Recip
     option, command = TRAINERS[name].config_option, split_command(production.command)
     if production.config and not option:
         raise InputError(f"production.config is not allowed for {name}: give its settings in production.command.")
-    # The launch file names our merged copy in its place, so theirs must not be left behind.
+    # The launch file will name a merged copy instead, so the config that the user's command names must be read.
     named = option_values([*command.starter_options, *command.arguments]).get(option or "")
     path = production.config or (Path(named) if named else None)
     config = decoded(path.expanduser(), LARGEST_CONFIG) if path else None
@@ -108,7 +108,7 @@ def _production(settings: Settings, cluster: Cluster, notes: list[str]) -> Recip
 
 
 def _filed_options(name: str) -> tuple[tuple[str, str], ...]:
-    """They are only compared with the search, so a file that is not on this machine is no error."""
+    """Reads a --config YAML. It is only compared with the search, so a file that is not on this machine is no error."""
     if not name.endswith((".yaml", ".yml")) or not Path(name).is_file():
         return ()
     values = {key.replace("_", "-"): value for key, value in read_yaml(Path(name)).items() if value is not None}
@@ -127,13 +127,13 @@ def _path(engine: EngineSettings, cluster: Cluster) -> Path | None:
 def _knobs(engine: EngineSettings) -> frozenset[str]:
     names = [name.strip().lower() for text in engine.knobs for name in str(text).split(",")]
     for name in names:
-        if _SHORT_NAMES.get(name, name) not in _KNOBS:
-            raise unknown_choice("engine.knobs", name, _KNOBS)
+        if _SHORT_NAMES.get(name, name) not in COMMAND_KNOBS:
+            raise unknown_choice("engine.knobs", name, COMMAND_KNOBS)
     return frozenset(_SHORT_NAMES.get(name, name) for name in names)
 
 
 def refuse_another_model(settings: Settings, given: Given, production: Trainer | None, model: Model) -> None:
-    """The usual preset is a toy, and the launch file would make one of the user's model."""
+    """Refuses a production.command for a real model when no model was chosen, since the default preset is a toy."""
     typed, train = {key.rpartition(".")[2] for key in given.values}, settings.search_config.train_settings
     is_usual = settings.search_config_value == usual_choices()["search_config"] and typed.isdisjoint(_CHOOSE_A_MODEL)
     has_own_files = settings.own_job or given.folders or train.custom_config

@@ -1,4 +1,4 @@
-"""engine.traits: what the user knows of their trainer, in place of what its profile says."""
+"""Applies engine.traits, with which the user overrides keys of their trainer's profile."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -7,21 +7,21 @@ from typing import Any
 from hpsearch.config.validation import validated
 from hpsearch.core.profile import Profile
 
-_OF_A_FUSED_LOSS = {"loss_traffic_bytes": 6, "loss_saved_bytes": 0, "loss_peak_bytes": 2, "sharded_loss_peak_bytes": 2}
+_FUSED_LOSS_BYTES = {"loss_traffic_bytes": 6, "loss_saved_bytes": 0, "loss_peak_bytes": 2, "sharded_loss_peak_bytes": 2}
 _ALL_OR_NONE = {"true": ["fp16", "bf16"], "false": []}
 
 
 def with_traits(profile: Profile, traits: Mapping[str, Any]) -> Profile:
     if not traits:
         return profile
-    stated = {name: _as_meant(name, value, getattr(profile, name, None)) for name, value in traits.items()}
+    stated = {name: _parsed(name, value, getattr(profile, name, None)) for name, value in traits.items()}
     changed = validated(Profile, asdict(profile) | stated, "engine.traits.")
-    implied: dict[str, Any] = {name: value for name, value in _OF_A_FUSED_LOSS.items() if name not in traits}
+    implied: dict[str, Any] = {name: value for name, value in _FUSED_LOSS_BYTES.items() if name not in traits}
     return replace(changed, **implied) if "loss" in changed.fused else changed
 
 
-def _as_meant(name: str, value: object, usual: object) -> object:
-    """On the command line, a list is still text."""
+def _parsed(name: str, value: object, usual: object) -> object:
+    """Parses a list, which is still text if it came from the command line."""
     if not isinstance(usual, tuple | frozenset) or isinstance(value, list):
         return value
     text = str(value).lower()

@@ -1,4 +1,4 @@
-"""Checks values against their types, and words what is wrong with them."""
+"""Checks values against their types, and writes the error messages for bad ones."""
 
 import difflib
 import re
@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from hpsearch.core.errors import InputError
-from hpsearch.core.knobs import SEARCHED, SERVING_KNOBS
+from hpsearch.core.knobs import WITH_KEYS
 from hpsearch.core.secrets import find_secret, is_secret
 
 Valid = TypeVar("Valid")
-_CLOSE = 0.8  # difflib's ratio for a slip of the fingers. At its own 0.6, warmup_ratio is close to num_generations
+# The similarity that counts as a typo. difflib's default of 0.6 would match warmup_ratio with num_generations.
+_CLOSE = 0.8
 
 
 def unknown_choice(key: str, value: str, allowed: Iterable[str]) -> InputError:
@@ -45,13 +46,13 @@ def validated(kind: type[Valid], content: dict[str, Any], where: str = "") -> Va
 
 
 def shown(key: str, value: object) -> str:
-    """A value for a message, unless it may be a secret."""
+    """Formats a value for a message, and hides it if it may be a secret."""
     text = value if isinstance(value, str) and re.fullmatch(r"[\w.+-]+", value) else repr(value)
     return "..." if may_be_secret(key, value) else text[:200]
 
 
 def may_be_secret(key: str, value: object, known: Iterable[str] = ()) -> bool:
-    """By the key's name, or by what the value holds, whether it is a line of text or a list of words."""
+    """Judges by the key's name and by the value, which may be a line of text or a list of words."""
     if any(is_secret(name) and not name.endswith("_per_token") for name in key.split(".")):
         return True
     text = f"{key.rpartition('.')[2]}={value}"
@@ -59,10 +60,10 @@ def may_be_secret(key: str, value: object, known: Iterable[str] = ()) -> bool:
 
 
 def _key_suggestion(path: list[str], kind: type) -> str:
-    """Looks at every level, since a right name in the wrong place is the commonest slip."""
+    """Suggests keys from every section, since the most common mistake is a right name in the wrong section."""
     word, keys = path[-1].lower().replace("-", "_"), list(keys_of(kind))
     names = {key: key.rpartition(".")[2] for key in keys}
-    names |= {knob.short: knob.short for knob in (*SEARCHED, *SERVING_KNOBS) if f"search_config.{knob.key}" in keys}
+    names |= {knob.short: knob.short for knob in WITH_KEYS if f"search_config.{knob.key}" in keys}
     close = difflib.get_close_matches(word, list(names.values()), n=1, cutoff=_CLOSE)
     meant = [key for key, name in names.items() if name in close]
     if word not in close and len(word) > 3:  # it may be a part of a name, as batch_size is of global_batch_size
@@ -73,7 +74,7 @@ def _key_suggestion(path: list[str], kind: type) -> str:
 
 
 def keys_of(kind: object) -> Iterable[str]:
-    """Dotted, with each section before its keys."""
+    """Yields every dotted key of a settings class, with each section before its keys."""
     for name, field in getattr(kind, "__pydantic_fields__", {}).items():
         yield name
         yield from (f"{name}.{inner}" for inner in keys_of(field.annotation))

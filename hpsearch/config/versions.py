@@ -1,4 +1,4 @@
-"""Which version of a trainer its launch files are for: the one stated, that of its checkout, or the one installed."""
+"""Finds the trainer version that launch files are written for: the one stated, checked out or installed."""
 
 import importlib.metadata
 import json
@@ -61,14 +61,14 @@ def _known(releases: Releases) -> str:
 
 
 def _of_checkout(recipe: Recipe, releases: Releases) -> Version | None:
-    """The user's script imports the checkout that it lies in, or the one that it is started from."""
+    """Reads the version of engine.path, or else of the checkout in which the user's script lies."""
     program = split_command(recipe.command).program
     folders = [recipe.path] if recipe.path else Path(program[0]).absolute().parents if program else ()
     return next(filter(None, map(releases.of_checkout, folders)), None)
 
 
 def _installation(package: str, recipe: Recipe, backend: Backend) -> Installation | None:
-    """It reads the environment's files, and imports nothing. What a container holds cannot be seen from here."""
+    """Finds an installed package from its files, without importing it. It cannot look inside a container."""
     if (cluster := backend.cluster).container and backend.is_remote:
         return None
     starter = Path(split_command(recipe.command).starter)

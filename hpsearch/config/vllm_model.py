@@ -1,4 +1,4 @@
-"""The model that vLLM is given: its name, the longest request that vLLM will admit, and how its weights are stored."""
+"""Works out the model that vLLM loads: its name, its longest request, and how its weights are quantised."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +9,6 @@ from hpsearch.config.model import changes_weights
 from hpsearch.config.quantization import quantization_of
 from hpsearch.config.settings import Settings, TrainSettings
 from hpsearch.core.errors import InputError
-from hpsearch.core.generation import Generation
 from hpsearch.core.model import Model
 from hpsearch.core.serving import VllmModel
 from hpsearch.models.config_json import ConfigJson
@@ -21,33 +20,44 @@ _LENGTH_KEYS = (
 )
 # Under these kinds of RoPE scaling, the config states the length that results.
 _ALREADY_SCALED = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
+_WITH_WHOLE_IMAGES = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
 _MOST_POSITIONS, _MOST_MEGABYTES = 2**40, 10
 
 
-def vllm_model(settings: Settings, trained: Model, generation: Generation, notes: list[str]) -> VllmModel:
+def vllm_model(settings: Settings, trained: Model, length: int, notes: list[str]) -> VllmModel:
+    """`length` is the number of tokens in the longest request."""
     train, run = settings.search_config.train_settings, settings.search_config.inference_settings.run
     source, longest = run.vllm_model or train.hf_config, trained.max_positions or trained.seq_length
-    config = _config_of(source)
+    config = config_of(source)
     positions = _stated_positions(config) if config and not vllm.changes_config(run.vllm_args) else None
-    if positions is None and not trained.num_decoder_layers and generation.total_len > longest:
+    if positions is None and not trained.num_decoder_layers and length > longest:
         if trained.embedding.positions:  # a learned table is part of the shape
             positions = longest
         else:
             notes.append(
-                f"Warning: a request has {generation.total_len:,} tokens, and this model is known to have only "
+                f"Warning: a request has {length:,} tokens, and this model is known to have only "
                 f"{longest:,} positions. vLLM will not start unless the config.json that it is given allows them all."
             )
-    stating = config or _config_of(train.hf_config)
+    stating = config or config_of(train.hf_config)
     return VllmModel(
         name=run.vllm_model or _folder_of(train),
         arguments=run.vllm_args,
         positions=positions,
         quantization=quantization_of(stating) if stating else None,
+        takes_images_whole=bool(stating and _takes_images_whole(stating)),
     )
 
 
+def _takes_images_whole(config: ConfigJson) -> bool:
+    values, text = config.values, _section(config.values, "text_config")
+    is_marked = (
+        values.get("is_mm_prefix_lm") or values.get("vision_n_layers") or text.get("use_bidirectional_attention")
+    )
+    return bool(is_marked) or values.get("model_type") in _WITH_WHOLE_IMAGES
+
+
 def _folder_of(train: TrainSettings) -> str | None:
-    """vLLM takes a hub name or a folder. None, if that would be another model than the one searched."""
+    """Returns hf_config as a hub name or a folder for vLLM, or None if that is not the model that is searched."""
     if not train.hf_config or changes_weights(train):
         return None
     if not (path := Path(train.hf_config).expanduser().absolute()).exists():
@@ -55,8 +65,8 @@ def _folder_of(train: TrainSettings) -> str | None:
     return str(path) if path.is_dir() else str(path.parent) if path.name == "config.json" else None
 
 
-def _config_of(source: str | None) -> ConfigJson | None:
-    """None if it cannot be read here: the model may lie only on the nodes that serve it."""
+def config_of(source: str | None) -> ConfigJson | None:
+    """Reads a config.json, or returns None if it cannot be read here. The model may exist only on the serving nodes."""
     if source:
         with suppress(InputError):
             return ConfigJson(read_json(locate("vllm_model", source, ["config.json"]), _MOST_MEGABYTES), source)

@@ -1,4 +1,4 @@
-"""The size of a vocabulary, from a vocab.json or a tokenizer."""
+"""Reads the size of a vocabulary from a vocab.json or a tokenizer."""
 
 import re
 from pathlib import Path
@@ -14,7 +14,7 @@ _MOST_MEGABYTES = 200
 
 
 def vocabulary_size(key: str, name: str) -> int:
-    """One more than the highest token id, since an embedding needs a row for each."""
+    """Returns the highest token id plus one, since the embedding needs a row for each id."""
     path = locate(key, name, _FILES)
     ids = _lines(path) if path.suffix.lower() == ".txt" else _ids(read_json(path, _MOST_MEGABYTES))
     added = path.with_name("added_tokens.json")

@@ -1,4 +1,4 @@
-"""search_config.workload: what is fine-tuned and how."""
+"""Reads search_config.workload, which says what is fine-tuned and how."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -68,7 +68,7 @@ def resolve_workload(
 
 
 def tokenizer_beside(hf_config: str | None) -> str | None:
-    """Where the model's own tokenizer is, if it has a folder or a repository."""
+    """Returns the folder or repository that has the model's own tokenizer, if there is one."""
     if not hf_config or not hf_config.lower().endswith(".json"):
         return hf_config
     return str(Path(hf_config).parent) if Path(hf_config).name == "config.json" else None

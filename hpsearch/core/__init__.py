@@ -1,1 +1,1 @@
-"""The frozen types that every other part shares."""
+"""The immutable types that all other packages share."""

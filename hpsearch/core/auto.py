@@ -1,4 +1,7 @@
-"""The values that each knob takes under `auto`. `chosen` is a layout with the knobs that come before it."""
+"""The values that each knob takes under `auto`.
+
+In each function, `chosen` is a layout in which the knobs that are chosen earlier are already set.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,9 +17,9 @@ from hpsearch.core.units import divisors
 if TYPE_CHECKING:
     from hpsearch.core.knobs import Knobs
 
-_FEWEST_TOKENS_UNDER_CP = 4096  # on each rank: context parallelism is for long sequences
+_FEWEST_TOKENS_UNDER_CP = 4096  # per rank, since context parallelism only helps with long sequences
 _DOMAINS_IN_A_GROUP = (1, 4, 16)
-# The cheapest first. Each step recomputes these modules as well.
+# The modules to recompute, cheapest first. Each entry is added to the entries before it.
 _RECOMPUTED_IN_TURN = (
     options.CORE_ATTN,
     options.LAYERNORM | options.MOE_ACT,
@@ -31,7 +34,7 @@ def tensor_sizes(job: Job, profile: Profile, chosen: "Knobs") -> list[int]:
 
 
 def _left_by_tp(job: Job, chosen: "Knobs") -> int:
-    """The GPUs that the other degrees can share out. None are, under a TP that will be refused."""
+    """The number of GPUs left for the other kinds of parallelism. It is 1 if the TP size is invalid."""
     gpus = job.hardware.world_size
     return gpus // chosen.tp if gpus % chosen.tp == 0 and job.model.num_heads % chosen.tp == 0 else 1
 
@@ -58,7 +61,7 @@ def expert_sizes(job: Job, profile: Profile, chosen: "Knobs") -> list[int]:
 
 
 def interleavings(job: Job, profile: Profile, chosen: "Knobs") -> list[int]:
-    """Each VP that shortens the longest chunk. One that does not sends more messages for the same bubble."""
+    """The VP sizes that shorten the longest chunk. Any other size sends more messages for the same bubble."""
     if chosen.schedule in (options.ZBV, options.DUALPIPEV):
         return [2]
     sizes = _shortening(job.model.total_layers, chosen.pp)
@@ -84,14 +87,14 @@ def micro_batch_sizes(job: Job, profile: Profile, chosen: "Knobs") -> list[int]:
 
 
 def zero_stages(job: Job, profile: Profile, chosen: "Knobs") -> Sequence[int]:
-    if chosen.offload:  # which needs a stage of its own even where there is one replica
+    if chosen.offload:  # offloading needs these stages even with a single replica
         return [3] if chosen.offload == OFFLOAD_ALL else [2, 3]
     stages = [stage for stage in profile.zero_stages if chosen.pp == 1 or stage in profile.pipeline_zero_stages]
     return (stages if chosen.has_replicas else stages[:1]) or profile.zero_stages[:1]
 
 
 def zero_groups(job: Job, profile: Profile, chosen: "Knobs") -> list[int]:
-    """Whole scale-up domains. A group pays only where weights are gathered for every micro-batch."""
+    """Group sizes of whole scale-up domains. Groups only help with ZeRO 3, which gathers weights every micro-batch."""
     if not profile.zero_groups or chosen.zero_stage < 3:
         return [0]
     replicas, sizes = chosen.dp * chosen.cp, (n * job.hardware.domain // chosen.tp for n in _DOMAINS_IN_A_GROUP)
@@ -111,7 +114,7 @@ def rollout_chunks(job: Job, profile: Profile, chosen: "Knobs") -> list[int]:
 
 
 def dispatchers(job: Job, profile: Profile, chosen: "Knobs") -> list[int]:
-    """DeepEP's kernels take fast links to end at a node, so a rack has HybridEP alone."""
+    """DeepEP assumes that NVLink ends at the node, so a rack-scale domain gets only HybridEP."""
     if chosen.ep == 1 or not profile.flex_dispatchers or not job.hardware.device.has_fast_links:
         return [options.ALLTOALL]
     is_rack = job.hardware.domain > job.hardware.gpus_per_node
@@ -119,9 +122,9 @@ def dispatchers(job: Job, profile: Profile, chosen: "Knobs") -> list[int]:
 
 
 def recomputed_modules(job: Job, profile: Profile, chosen: "Knobs") -> list[int]:
-    """Ever larger sets, of those modules that this model has."""
+    """Increasingly large sets of modules to recompute, limited to the modules that this model has."""
     useful, sets = job.model.recomputable & (~options.CORE_ATTN if job.flash_attention else -1), [0]
-    if job.numerics.fp8_recipe == "delayed":  # whose history of scales a second pass would disturb
+    if job.numerics.fp8_recipe == "delayed":  # recomputing these would corrupt the history of fp8 scales
         useful &= ~(options.LAYERNORM | options.MOE_ACT)
     for modules in _RECOMPUTED_IN_TURN if profile.recomputes_modules else ():
         within_moe = options.MOE_ACT | options.SHARED_EXPERTS if modules & useful & options.MOE else 0

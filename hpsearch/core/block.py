@@ -1,4 +1,4 @@
-"""What every block of a model must state. Those that layers are made of are in models/blocks/."""
+"""The interface of a block: one part of a model, such as attention or an MLP. See models/blocks/ for most of them."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -16,29 +16,29 @@ class Block(ABC):
 
     @abstractmethod
     def parameters(self, part: Slice) -> float:
-        """How many one rank holds."""
+        """The number of parameters that one rank holds."""
 
     @abstractmethod
     def operations(self, part: Slice) -> list[Operation]: ...
 
     @abstractmethod
     def saved_bytes(self, part: Slice) -> float:
-        """Kept from the forward pass for the backward pass."""
+        """The activations that the forward pass saves for the backward pass."""
 
     @abstractmethod
     def scratch_bytes(self, part: Slice) -> float:
-        """The most that its backward pass holds beyond that, gradients of weights aside."""
+        """The peak temporary memory of the backward pass, without saved activations and weight gradients."""
 
     def sizes(self) -> dict[str, int]:
-        """Those of its sizes by which a whole model is known, under the names that `Model` has for them."""
+        """The sizes that describe the whole model, such as the number of heads, under their names in `Model`."""
         return {}
 
     def tp_refusal(self, tp: int, profile: Profile) -> str | None:
-        """Why so many ranks cannot split it, or None if they can. The next three are alike."""
+        """Why `tp` ranks cannot split this block, or None if they can. The other refusals work the same way."""
         return None
 
     def split_refusal(self, tp: int, etp: int, profile: Profile) -> str | None:
-        """Where `etp` ranks split each expert."""
+        """Like `tp_refusal`, when each expert is split over `etp` ranks."""
         return self.tp_refusal(tp, profile)
 
     def cp_refusal(self, cp: int, tp: int, flash_attention: bool) -> str | None:
@@ -48,20 +48,23 @@ class Block(ABC):
         return None
 
     def expert_parameters(self, part: Slice) -> float:
-        """Those of its parameters that expert parallelism shares out, and so fewer ranks have in common."""
+        """The parameters that expert parallelism distributes, and that therefore have fewer replicas."""
         return 0
 
     @property
     def recomputable(self) -> int:
-        """The modules of core/options.py whose recomputation frees some of what it saves."""
+        """A bit mask of the modules in core/options.py whose recomputation frees some of this block's activations."""
         return 0
 
     def constant_bytes(self, part: Slice) -> float:
-        """Held once, however many layers and micro-batches there are."""
+        """Memory that is allocated once, however many layers and micro-batches there are."""
         return 0
 
     def cache_bytes(self, part: Slice, tokens: float, windowed: bool = True) -> float:
-        """Kept for generation, once each sequence has so many tokens. Not all servers drop those beyond a window."""
+        """The size of the generation cache when each sequence has `tokens` tokens.
+
+        `windowed` says whether the server drops the tokens outside a sliding window.
+        """
         return 0
 
     def at_length(self, length: int) -> Self:
@@ -78,7 +81,7 @@ class Block(ABC):
         return size * part.input_share
 
     def _normed_again(self, part: Slice) -> list[Operation]:
-        """Recomputing the norm before it gives back its input."""
+        """The work of recomputing the norm before this block, which restores the block's input."""
         return [Recomputed(Pointwise(self.residual_bytes(part), (2, 0)))] * bool(part.recompute & LAYERNORM)
 
     def _enter_tensor_parallel(self, part: Slice) -> list[Operation]:

@@ -10,10 +10,10 @@ class NoWinnerError(HpsearchError):
 
 
 class SchedulerError(HpsearchError):
-    """The cluster will not run trials, whatever their layout."""
+    """The cluster cannot run trials, whatever their layout."""
 
 
 class InputError(HpsearchError):
-    """A key, value or file that cannot be used. Raised before anything is written."""
+    """A key, value or file is invalid. This is raised before anything is written."""
 
     exit_code = 2

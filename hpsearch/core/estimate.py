@@ -1,4 +1,4 @@
-"""What the cost model expects of a layout."""
+"""The cost model's estimate of a layout's step time and memory."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 
 class Time(NamedTuple):
-    """Seconds of one optimizer step, as its slowest stage spends them. Traffic counts only where nothing hides it."""
+    """The seconds of one optimizer step on the slowest stage. Communication counts only where it is not overlapped."""
 
     matmul: float = 0.0
     attention: float = 0.0
     pointwise: float = 0.0
     recompute: float = 0.0
-    host: float = 0.0  # the device idles while kernels are launched
+    host: float = 0.0  # the GPU is idle while the CPU launches kernels
     tp_traffic: float = 0.0
     cp_traffic: float = 0.0
     ep_traffic: float = 0.0
@@ -27,7 +27,7 @@ def weighted_sum(terms: Iterable[tuple[float, Time]]) -> Time:
 
 
 class Memory(NamedTuple):
-    """Bytes on one device at the moment when it is fullest."""
+    """The bytes on one GPU at its peak."""
 
     weights: float = 0.0
     gradients: float = 0.0
@@ -35,8 +35,8 @@ class Memory(NamedTuple):
     activations: float = 0.0
     logits: float = 0.0
     buffers: float = 0.0  # for communication, and the scratch space of single operations
-    slack: float = 0.0  # gaps between tensors, which the allocator can neither use nor give back
-    context: float = 0.0  # outside the allocator
+    slack: float = 0.0  # fragmentation, which the allocator can neither use nor release
+    context: float = 0.0  # memory outside the allocator, such as the CUDA context
 
     @property
     def allocated(self) -> float:
@@ -44,16 +44,20 @@ class Memory(NamedTuple):
 
     @property
     def total(self) -> float:
-        """What the device must hold."""
+        """All the memory that the GPU needs."""
         return sum(self)
 
 
 @dataclass(frozen=True)
 class Estimate:
     time: Time
-    memory: Memory  # of the fullest stage
+    memory: Memory  # on the stage that needs the most
     fullest_stage: int
 
     @property
     def step_time(self) -> float:
         return sum(self.time)
+
+    def seconds_of_trial(self, steps: int) -> float:
+        """How long a trial of `steps` steps takes, without its start-up."""
+        return steps * self.step_time

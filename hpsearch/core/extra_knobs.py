@@ -1,4 +1,4 @@
-"""The user's own knobs: flags and environment variables, whose values are text that only their trainer understands."""
+"""The user's own knobs: flags and environment variables whose values hpsearch passes to the trainer as text."""
 
 import hashlib
 import re
@@ -14,8 +14,8 @@ if TYPE_CHECKING:  # the doctor's probe imports this file in containers that hav
 class ExtraKnob:
     name: str
     values: tuple[str, ...]
-    first: str | None  # while the layout is searched. None leaves it as the user's own job has it
-    is_option: bool = False  # the trainer is given it by its name, since no placeholder says where it goes
+    first: str | None  # the value while layouts are searched; None keeps the one in the user's job
+    is_option: bool = False  # passed to the trainer by name, since the command has no placeholder for it
 
 
 def values_in(knobs: Iterable[ExtraKnob], layout: "Layout") -> dict[str, str]:
@@ -24,7 +24,7 @@ def values_in(knobs: Iterable[ExtraKnob], layout: "Layout") -> dict[str, str]:
 
 
 def variables_of(values: Mapping[str, str]) -> dict[str, str]:
-    """A name in capitals is itself a variable."""
+    """The environment variables for these values. An upper-case name is also exported without the prefix."""
     ours = {f"HPSEARCH_{re.sub(r'[.-]', '_', name.upper())}": value for name, value in values.items()}
     return ours | {name: value for name, value in values.items() if is_variable(name)}
 
@@ -34,6 +34,6 @@ def is_variable(name: str) -> bool:
 
 
 def in_a_name(name: str, value: str) -> str:
-    """As a part of a layout's name, which is also a folder's."""
+    """Formats a value for a layout's name. That name is also a folder name, so an unsafe value is hashed."""
     is_plain = re.fullmatch(r"[\w.+-]{1,24}", value, re.ASCII)
     return f"{name}-{value if is_plain else hashlib.sha256(value.encode(errors='replace')).hexdigest()[:8]}"

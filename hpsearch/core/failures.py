@@ -1,6 +1,7 @@
-"""Finds the cause of a failure in all that a trial printed or raised. Every engine's failures are classified here.
+"""Finds the cause of a failure in a trial's output or exception. Every engine's failures are classified here.
 
-Each library words an error in its own way, so a cause is known by its parts, such as a failed allocation and a device.
+Each library words its errors differently, so a cause is recognised by its parts, such as a failed allocation together
+with the mention of a GPU.
 """
 
 import re
@@ -13,22 +14,22 @@ from hpsearch.core.trial import Fault, Status
 
 
 class Cause(StrEnum):
-    """Where ranks fail in several ways, the earliest of these is the cause, since it can bring on the later ones."""
+    """When ranks fail in several ways, the first in this list is the root cause, since it can trigger the others."""
 
     DEVICE_MEMORY = auto()
     OOM_KILLER = auto()
     HOST_MEMORY = auto()
-    HARDWARE = auto()  # a card, a node or a file system
+    HARDWARE = auto()  # a GPU, a node or a file system
     DIVERGENCE = auto()
     PORT = auto()
-    REFUSAL = auto()  # the program will not run this layout, or this job
+    REFUSAL = auto()  # the trainer rejects this layout or this job
     CRASH = auto()
     NETWORK = auto()
-    LOST_PEER = auto()  # or one that never answered
+    LOST_PEER = auto()  # a peer died or never answered
 
     @property
     def is_echo(self) -> bool:
-        """Whether the peers of a rank that has died say the same."""
+        """Whether other ranks also report this error when one rank dies."""
         return self in (Cause.NETWORK, Cause.LOST_PEER)
 
     @property
@@ -37,7 +38,7 @@ class Cause(StrEnum):
             return None
         if self in (Cause.REFUSAL, Cause.HOST_MEMORY):
             return Fault.LAYOUT
-        # The kernel may have killed it for another job's memory.
+        # The OOM killer may have been triggered by another job's memory.
         return Fault.UNKNOWN if self in (Cause.CRASH, Cause.OOM_KILLER) else Fault.CLUSTER
 
     def status(self, on_cpu: bool) -> Status:
@@ -55,14 +56,14 @@ class Cause(StrEnum):
 @dataclass(frozen=True)
 class Failure:
     cause: Cause
-    words: str  # the part of the error that shows it
+    words: str  # the part of the error message that shows the cause
 
 
 def _any_of(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns), re.IGNORECASE)
 
 
-_PLAINLY_OUT_OF_MEMORY = _any_of(  # even on a line that does not call itself an error
+_PLAINLY_OUT_OF_MEMORY = _any_of(  # these count even on a line that is not marked as an error
     r"\bout of (?:\w+ ){0,2}(?:memory|vram|hbm)\b|OutOf\w*Memory|(?-i:OUT_OF_\w*MEMORY|ALLOC\w*_FAILED)|bad_alloc",
     r"RESOURCE_EXHAUSTED: |ErrorMemoryAllocation|can(?:no|')t allocate memory|\b(?:CUDA|GPU) OOM\b|oom[-_]kill event",
 )
@@ -85,12 +86,12 @@ _OF_THE_HOST = _any_of(
 _OF_A_DEVICE = _any_of(r"cuda|cublas|cudnn|[nr]ccl|\bhip|rocm|[gtxn]pu|hbm|vram|\bmps\b|xla|device|triton")
 _OF_MALLOC = _any_of(r"bad_alloc|(?<!OutOf)MemoryError|allocate memory|Errno 12")
 _PORT = _any_of(r"address (?:is )?already in use|EADDRINUSE|\bport \d* ?is (?:already )?in use")
-_NOT_FINITE = r"(?<!\w-)\b(?:nans?|infs?|infinite|non-?finite|not finite)\b(?!-\w)"  # and not in an option's name
+_NOT_FINITE = r"(?<!\w-)\b(?:nans?|infs?|infinite|non-?finite|not finite)\b(?!-\w)"  # but not inside an option's name
 _OF_TRAINING = r"(?:loss|grad|\bnorm\b|logits|probabilit)"
 _COMMUNICATION = (
     r"(?:[nr]ccl|gloo|c10d|\bucx\b|\bmpi|socket|store\b|rendezvous|collective|watchdog|\bDist[A-Z]\w+Error)"
 )
-# The first that a line matches is its cause.
+# The first of these patterns that matches a line gives the line's cause.
 _WORDINGS = {
     Cause.HARDWARE: _any_of(
         r"\bECC (?:error|fail)|ECCUncorrectable|\bXid\b|uncorrectable|fallen off the bus|GPU is lost",
@@ -124,7 +125,7 @@ _WORDINGS = {
         r"[nr]ccl ?(?:internal ?)?error|\bDist(?:Backend|Network|Store)Error|\bRendezvous\w*Error|gloo/transport",
     ),
 }
-# Words so common that they count only where no other cause is named.
+# These words are so common that they count only if no other cause matches.
 _REFUSAL = _any_of(
     r"(?:FileNotFound|Permission|Validation|Config\w*|Argument)(?:Error|Exception)|OutOfResources|\bassert(?:ion)?\b",
     r"divisible|\bdivide\b|multiple of|\bshapes?\b|mismatch|\b(?:must|should) (?:be|match|have|equal)",
@@ -134,7 +135,7 @@ _REFUSAL = _any_of(
     r"no module named|undefined symbol|cannot open shared object|can't open file|command not found|parsing error",
 )
 
-_RANK = re.compile(r"(?:\[\w+ ?\d\]: ?|\[\w+\d\]|\s*\d+: )*")  # as torchrun and srun label a line
+_RANK = re.compile(r"(?:\[\w+ ?\d\]: ?|\[\w+\d\]|\s*\d+: )*")  # the rank prefix that torchrun or srun adds
 _EXCEPTION = re.compile(r"(?<![\w.])[\w.]*(?:\wError|Exception|OutOfResources)(?:: |$)")
 _SOUNDS_FATAL = _any_of(
     r"\b(?:error|fatal|fail(?:ed|ure)|abort(?:ed|ing)?|stopping|exiting|fault|killed|unrecogni[sz]ed|Xid|timed out)\b",
@@ -143,7 +144,7 @@ _SOUNDS_FATAL = _any_of(
 )
 _QUOTED = re.compile(
     r"""^\s*(?:File "|frame #|│|\+ |["'][\w.-]+["']:|[\w.-]+ \.{3,} )|(?:^|\s{4})(?:raise|assert|except)\s"""
-    r"|ChildFailedError|CalledProcessError|SignalException"  # which say only that another process has failed
+    r"|ChildFailedError|CalledProcessError|SignalException"  # these only say that another process failed
 )
 _SETTING = re.compile(r"\b[A-Z][A-Z\d_]+=\S*|\b\w+=|^\s*[a-z]+_[\w.]+: ")
 _LOW_LEVEL = re.compile(
@@ -151,28 +152,28 @@ _LOW_LEVEL = re.compile(
 )
 _SURVIVED = _any_of(
     r"\b(?:skipp(?:ed|ing)|ignor(?:ed|ing)|recovered)\b|\bcaught\b(?! (?:collective|signal))",
-    r"(?:failed to|unable to|could not) (?:import|load)",  # of an optional library: a needed one raises
+    r"(?:failed to|unable to|could not) (?:import|load)",  # an optional library; a required one would raise
 )
-_GOES_ON = _any_of(r"\b(?:retrying|will retry|falling back|trying (?:again|another|a smaller))\b")
-# Programs mention these two in passing, so a line that is no exception must say more.
+_RETRIES = _any_of(r"\b(?:retrying|will retry|falling back|trying (?:again|another|a smaller))\b")
+# Programs often mention these two causes in passing, so a line that is not an exception must also match here.
 _ENDS_THE_RUN = {
     Cause.REFUSAL: _any_of(r"error|fatal|abort|exiting|assert|unrecogni|divisible|python[\d.]*: "),
     Cause.DIVERGENCE: _any_of(r"fatal|abort|exiting|stopping|what\(\)"),
 }
 _HYPOTHETICAL = _any_of(r"\b(?:if|avoid|prevent|may|might|in case)\b|\b(?:no|without) (?:\w+ )?$")
 _CHAINED = re.compile("During handling of the above|was the direct cause|Exception ignored")
-# Searching for these is a hundred times faster than matching every line.
+# Searching for these substrings first is a hundred times faster than matching every line.
 _HINTS = (
     *("error", "exception", "fail", "fatal", "abort", "stopping", "exiting", "fault", "kill", "xid", "timed out"),
     *("out of", "outof", "out_of", "memory", "alloc", "oom", "exhausted", "in use", "what()", "nccl warn", "caught"),
     *("[e", "signal", "unrecogni", "no module", "divisible", "can't open"),
 )
-_MOST_HITS = 100  # of one hint, from each end of a text
+_MOST_HITS = 100  # for each hint, from each end of the text
 _LONGEST_LINE, _LONGEST_QUOTE, _LINES_OF_A_MESSAGE = 4000, 400, 6
 
 
 def classify(text: str) -> Failure | None:
-    """The first cause in a traceback or a log. Warnings, quoted source, settings and caught errors are none."""
+    """Finds the root cause in a traceback or a log. Warnings, quoted source, settings and caught errors are ignored."""
     failures: list[Failure] = []
     failed_ranks, previous = set[str](), 0
     for start in _suspect_lines(text):
@@ -182,7 +183,7 @@ def classify(text: str) -> Failure | None:
         is_exception = _EXCEPTION.search(line) is not None
         if is_exception and failure.cause is Cause.CRASH and not cause_in(line):
             failure = _with_later_lines(failure, text[start : start + _LONGEST_LINE])
-        # What a rank raises as it deals with its first error is no second cause.
+        # An exception that a rank raises while it handles its first error is not a second cause.
         follows = rank in failed_ranks or (failures and _CHAINED.search(text, previous, start))
         is_vague = failure.cause in (Cause.REFUSAL, Cause.CRASH)
         if not (is_exception and is_vague and follows and not _WORDINGS[Cause.CRASH].search(line)):
@@ -198,7 +199,7 @@ def first_cause(failures: Iterable[Failure | None]) -> Failure | None:
 
 
 def cause_in(words: str) -> Cause | None:
-    """Of words that are known to state an error."""
+    """Classifies text that is already known to be an error message."""
     found = _find(words)
     return found[0] if found else None
 
@@ -206,7 +207,7 @@ def cause_in(words: str) -> Cause | None:
 def _find(words: str) -> tuple[Cause, re.Match[str]] | None:
     if match := _OOM_KILLER.search(words):
         return Cause.OOM_KILLER, match
-    if (match := _FAILED_ALLOCATION.search(words)) and "ibv_" not in words:  # that one lacks locked pages
+    if (match := _FAILED_ALLOCATION.search(words)) and "ibv_" not in words:  # ibv_ errors are about the memlock limit
         is_host = _OF_THE_HOST.search(words) or (_OF_MALLOC.search(words) and not _OF_A_DEVICE.search(words))
         return Cause.HOST_MEMORY if is_host else Cause.DEVICE_MEMORY, match
     for cause, wording in ((Cause.PORT, _PORT), *_WORDINGS.items(), (Cause.REFUSAL, _REFUSAL)):
@@ -220,8 +221,8 @@ def _of_line(line: str) -> Failure | None:
     if _QUOTED.search(line) or (line.startswith("    ") and not exception):
         return None
     words = line if exception else _SETTING.sub("", line)
-    preface = words[: exception.start()] if exception else words  # an exception's own text may give any advice
-    if _LOW_LEVEL.search(preface) or _SURVIVED.search(preface) or _GOES_ON.search(words):
+    preface = words[: exception.start()] if exception else words  # the exception's own message may contain any advice
+    if _LOW_LEVEL.search(preface) or _SURVIVED.search(preface) or _RETRIES.search(words):
         return None
     is_fatal = exception or _SOUNDS_FATAL.search(words)
     if not (is_fatal or _PLAINLY_OUT_OF_MEMORY.search(words) or _PORT.search(words)):
@@ -236,7 +237,7 @@ def _of_line(line: str) -> Failure | None:
 
 
 def _with_later_lines(failure: Failure, message: str) -> Failure:
-    """An exception whose first line says nothing may give its cause below."""
+    """Looks for the cause in the following lines, when an exception's first line does not give it."""
     for later in message.split("\n")[1:_LINES_OF_A_MESSAGE]:
         line = _labelled(later)[1]
         if "Traceback" in line or _QUOTED.search(line) or _LOW_LEVEL.search(line):
@@ -258,8 +259,8 @@ def _quote(line: str, at: int) -> str:
 
 
 def _suspect_lines(text: str) -> list[int]:
-    """Where each starts. A line that is too long to read whole starts a little before its hint."""
-    lower = text.encode("ascii", "replace").lower()  # of the same length
+    """The offsets of the lines that contain a hint. A very long line is read from shortly before its hint."""
+    lower = text.encode("ascii", "replace").lower()  # this keeps every offset the same
 
     def hits(hint: bytes) -> Iterator[int]:
         at = -1

@@ -1,4 +1,4 @@
-"""The kinds of value that keys take, read as people type them."""
+"""The types of config values, with parsers that accept the ways in which people write them."""
 
 import json
 import math
@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from hpsearch.core.hardware import regular_expression
 from hpsearch.core.knobs import KNOBS, Knob
 from hpsearch.core.limits import MOST_GPUS, MOST_LAYERS, MOST_TOKENS
 from hpsearch.core.recipe import Version
@@ -56,11 +57,11 @@ def _not_auto(value: object) -> object:
             return items
     except ValueError:
         pass
-    raise ValueError("it must be a whole number, or for action=plan a list of them")
+    raise ValueError("it must be a whole number, or a list of whole numbers with action=plan")
 
 
 def _knobs(name: object) -> dict[str, int]:
-    """Reads a layout as Config Name spells it, whole or in part."""
+    """Parses all or part of a layout's name, as it appears in the Config Name column."""
     words = re.split(r"[_, ]+", re.sub(r"^.*\dnodes_", "", str(name).lower())) if name is not None else []
     knobs = dict(filter(None, map(_knob_in_a_name, words)))
     if len(knobs) < len(words) or any(value < KNOBS[knob].least for knob, value in knobs.items()):
@@ -78,7 +79,7 @@ def _knob_in_a_name(word: str) -> tuple[str, int] | None:
 
 
 def words_of(knob: Knob) -> Any:
-    """The type of the key of a knob that takes words. There, `none` is a value and not another name for auto."""
+    """The config type of a knob whose values are words. For such a knob, `none` is a value and does not mean auto."""
 
     def read(value: object) -> object:
         if value is None or _lower(value) == "auto":
@@ -97,7 +98,7 @@ def _billions(value: object) -> object:
 
 
 def _whole(value: object) -> object:
-    """Takes 3e2 and 8.0 too."""
+    """Also accepts whole numbers that are written like 3e2 or 8.0."""
     if isinstance(value, str) and re.fullmatch(r"[\d.]+e\+?\d{1,2}", value.strip().lower()):
         number = float(value)
         return int(number) if math.isfinite(number) and number.is_integer() else value
@@ -105,34 +106,34 @@ def _whole(value: object) -> object:
 
 
 def _texts(value: object) -> list[object]:
-    """A list of text, or one text."""
+    """Accepts a list of strings or a single string."""
     if isinstance(value, str) and re.fullmatch(r"\[.*\]", value, re.DOTALL):
         try:
             value = parse_yaml(value)
         except yaml.YAMLError:
             if re.search("[\"']", value):
-                raise ValueError("it must be a list whose items are all in quotes, or none") from None
+                raise ValueError("it must be a list with quotes around every item, or around none of them") from None
             value = [item.strip() for item in value[1:-1].split(",")]
     items = value if isinstance(value, list | tuple) else [] if value is None else [value]
     return [_as_typed(item) for item in items]
 
 
 def _as_typed(item: object) -> object:
-    """YAML reads a bare {tp} as a mapping."""
+    """Restores a bare placeholder such as {tp}, which YAML parses as a mapping."""
     if isinstance(item, dict) and list(item.values()) == [None]:
         return f"{{{next(iter(item))}}}"
     return item
 
 
 def _as_text(item: object) -> object:
-    """Of a value that a program gave as it is, or that YAML read as null."""
+    """Turns a number, a boolean or None into text, as JSON writes it."""
     return json.dumps(item) if item is None or isinstance(item, int | float) else item
 
 
 def _words(value: object) -> object:
-    """A list, or a line that is split as a shell would split it. Nothing in it is expanded."""
+    """Accepts a list, or a command line that is split as a shell would split it. Nothing is expanded."""
     if isinstance(value, str) and not value.startswith("["):
-        words = shlex.split(re.sub(r"\\(\n| +(?=-))", " ", value))  # YAML's > turns a line's end into a space
+        words = shlex.split(re.sub(r"\\(\n| +(?=-))", " ", value))  # YAML's > folds each line break into a space
         if operators := {"&&", "||", "|", ";", ">", ">>", "<", "2>&1", "&"} & set(words):
             raise ValueError(f"it is run without a shell, so put {operators.pop()} in a script of your own")
         return words
@@ -142,26 +143,29 @@ def _words(value: object) -> object:
 def _nothing_to_expand(value: object) -> object:
     line = value if isinstance(value, str) and not value.startswith("[") else ""
     if match := re.search(r"\$[({]?\w+|(?<![^\s=])~/", re.sub("'[^']*'", "", line)):
-        raise ValueError(f"nothing expands {match[0]} in it. Write it out, use ${{oc.env:NAME}}, or put it in ''")
+        raise ValueError(
+            f"no shell expands {match[0]} in it. Write out the value, use ${{oc.env:NAME}} for an environment "
+            "variable, or put it in single quotes to pass it unchanged"
+        )
     return value
 
 
 def _without_nul(text: str) -> str:
     if "\0" in text:
-        raise ValueError("it must hold no NUL character")
+        raise ValueError("it must not contain a NUL character")
     return text
 
 
 def _pattern(text: str) -> str:
-    try:
-        groups = re.compile(text).groups
-    except re.error as error:
-        raise ValueError(f"it must be a regular expression ({error})") from None
-    if text and groups <= len({"step", "skipped"} & re.compile(text).groupindex.keys()):
+    compiled = re.compile(regular_expression(text))
+    groups, names = compiled.groups, compiled.groupindex
+    if text and groups <= len({"step", "skipped"} & names.keys()):
         raise ValueError("it must have a group in parentheses, around the number")
-    names = re.compile(text).groupindex
     if 1 in (names.get("step"), names.get("skipped")) and len(names) < groups:
-        raise ValueError("its number is not in the first group, so that group needs a name, such as (?P<seconds>...)")
+        raise ValueError(
+            "the number is not in the pattern's first group, so the number's group needs a name, such as "
+            "(?P<seconds>...)"
+        )
     return text
 
 
@@ -173,7 +177,7 @@ def _header_word(text: str) -> str:
 
 def _duration(text: str) -> str:
     if not re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", text) or not re.search("[1-9]", text):
-        raise ValueError("it must be a time above zero as Slurm writes it, such as 0:30:00 or 2-00:00:00")
+        raise ValueError("it must be a time above zero in Slurm's format, such as 0:30:00 or 2-00:00:00")
     return text
 
 

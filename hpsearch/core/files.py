@@ -1,4 +1,4 @@
-"""Reading no more of a file than is needed, and writing one so that a reader never sees half of it."""
+"""Helpers that read only the end of a file, and that write a file so that no reader sees half of it."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def tail(path: Path, size: int = 2**16) -> str:
-    """The end of a file that may be huge, or missing."""
+    """The last `size` bytes of a file as text, or an empty string if the file is missing."""
     try:
         with path.open("rb") as file:
             file.seek(max(path.stat().st_size - size, 0))
@@ -18,7 +18,7 @@ def tail(path: Path, size: int = 2**16) -> str:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Puts this path in any error of the system. That of a full disk names none, and others name a temporary file."""
+    """Adds `path` to any OSError. A full disk's error names no file, and other errors would name a temporary file."""
     try:
         yield
     except OSError as error:
@@ -26,7 +26,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """As UTF-8. Bytes of a user's text that were in another encoding go out as they came in."""
+    """Writes UTF-8. Any bytes of a user's text that were not valid UTF-8 are written back unchanged."""
     temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with writing(path):
@@ -39,5 +39,5 @@ def write_atomically(path: Path, text: str) -> None:
                 temporary.chmod(temporary.stat().st_mode | 0o111)
             temporary.replace(path)
     finally:
-        with suppress(OSError):  # it is gone if all went well, and its error must not hide the first
+        with suppress(OSError):  # it is already gone on success, and an error here must not hide the first one
             temporary.unlink()

@@ -1,4 +1,4 @@
-"""What is trained and how, where that is not plain pretraining. A search holds all of it fixed."""
+"""The settings of a fine-tuning job. A search never changes them."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -9,7 +9,7 @@ OptimizerName = Literal[
     "adamw", "adamw_unfused", "adamw_8bit", "paged_adamw_8bit", "paged_adamw_32bit", "adafactor", "lion", "rmsprop"
 ]
 
-NO_OFFLOAD, OFFLOAD_OPTIMIZER, OFFLOAD_ALL = range(3)  # what waits in the host's memory
+NO_OFFLOAD, OFFLOAD_OPTIMIZER, OFFLOAD_ALL = range(3)  # what is offloaded to CPU memory
 REWARD_VOCABULARY, REWARD_LENGTH = 30522, 512  # the reward model is a DistilBERT
 
 
@@ -18,22 +18,22 @@ class Finetuning:
     objective: TuningObjective = "lm"
     method: TuningMethod = "full"
     optimizer: OptimizerName = "adamw"
-    master_weights: bool = True  # what is trained is kept in fp32, whatever it is computed in
-    flash_attention: bool | None = None  # None is the best kernel that the device has, and False keeps all scores
+    master_weights: bool = True  # trainable weights are kept in fp32, whatever the compute precision
+    flash_attention: bool | None = None  # None picks the GPU's best kernel; False materialises the attention scores
 
     lora_rank: int = 8
     lora_alpha: int = 16
-    lora_targets: tuple[str, ...] = ()  # names of modules; none is PEFT's usual for the family
+    lora_targets: tuple[str, ...] = ()  # module names; empty means PEFT's default for the family
 
-    max_new_tokens: int = 40  # the end of each sequence, which is generated
-    num_generations: int = 8  # GRPO's, for each prompt
-    num_rollouts: int = 128  # PPO's, over all ranks
+    max_new_tokens: int = 40  # the generated part of each sequence
+    num_generations: int = 8  # per prompt, for GRPO
+    num_rollouts: int = 128  # over all ranks, for PPO
     ppo_epochs: int = 4
-    num_layers_unfrozen: int | None = None  # None is the whole model
+    num_layers_unfrozen: int | None = None  # None trains the whole model
     reward_layers: int = 6
     reward_hidden_size: int = 768
 
-    samples: tuple[tuple[int, ...], ...] = field(default=(), repr=False, hash=False)  # the user's text, as tokens
+    samples: tuple[tuple[int, ...], ...] = field(default=(), repr=False, hash=False)  # the user's data, tokenised
 
     @property
     def is_pretraining(self) -> bool:
@@ -49,7 +49,7 @@ class Finetuning:
 
     @property
     def adapters(self) -> str:
-        """In words."""
+        """Describes the LoRA adapters, for messages."""
         return f"LoRA of rank {self.lora_rank} on {', '.join(self.lora_targets) or 'the attention queries and values'}"
 
     @property
@@ -58,4 +58,4 @@ class Finetuning:
 
     @property
     def sequences_per_sample(self) -> int:
-        return 2 if self.objective == "dpo" else 1  # a chosen one and a rejected one
+        return 2 if self.objective == "dpo" else 1  # DPO has a chosen and a rejected sequence

@@ -1,4 +1,4 @@
-"""A kind of device with its links, and a cluster of them."""
+"""Describes a type of device with its interconnect, and a cluster of such devices."""
 
 import re
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ def is_slice(name: str) -> bool:
     return re.search(r"\bMIG\b", name, re.IGNORECASE) is not None
 
 
-def _regular_expression(pattern: str) -> str:
+def regular_expression(pattern: str) -> str:
     try:
         return re.compile(pattern).pattern
     except re.error as error:
@@ -34,44 +34,44 @@ def _regular_expression(pattern: str) -> str:
 
 @pydantic.dataclasses.dataclass(frozen=True, kw_only=True, config=STRICT)
 class Device:
-    """A file of conf/hardware/. The defaults describe a typical recent GPU on PCIe."""
+    """The contents of a file in conf/hardware/. The defaults describe a typical recent PCIe GPU."""
 
     name: str
     kind: DeviceKind = "cuda"
-    pattern: Annotated[str, pydantic.AfterValidator(_regular_expression)] = ""  # matches the names that drivers report
-    fitted: bool = False  # its efficiencies were fitted to real runs, on it or on a close relative
-    memory_gb: Positive  # as the card is sold
-    usable_memory: Positive = 0.99  # GiB that a process can have, per GB sold
-    # For a card that had no file in an earlier release, whose stored trials go by the memory that its driver reports.
+    pattern: Annotated[str, pydantic.AfterValidator(regular_expression)] = ""  # matches the names that drivers report
+    fitted: bool = False  # whether its efficiencies were fitted to real runs on this GPU or a similar one
+    memory_gb: Positive  # the advertised size
+    usable_memory: Positive = 0.99  # the GiB that a process can use, per advertised GB
+    # Set for a GPU that an earlier release had no file for. Its stored trials are keyed by the driver's memory size.
     stored_with_reported_memory: bool = False
     context_gib: NonNegative = 1.5  # held outside the allocator: CUDA context, library workspaces, NCCL buffers
 
-    peak_tflops: Annotated[dict[Precision, Positive], pydantic.Field(min_length=1)]  # dense, for each format it has
-    peak_is_known: bool = True  # false where peak_tflops is only a rate to plan with; MFU is then left empty
+    peak_tflops: Annotated[dict[Precision, Positive], pydantic.Field(min_length=1)]  # dense, for each precision
+    peak_is_known: bool = True  # false if peak_tflops is only a rough rate for planning; MFU is then left empty
     memory_gb_per_s: Positive
     multiprocessors: pydantic.PositiveInt = 100
     flash_attention: bool = True
 
-    matmul_efficiency: Efficiency = 0.75  # of the peak, for very large matrices
-    fp8_efficiency: Positive = 0.8  # a factor on that, for fp8
+    matmul_efficiency: Efficiency = 0.75  # as a fraction of the peak, for very large matrices
+    fp8_efficiency: Positive = 0.8  # multiplies matmul_efficiency for fp8
     mxfp8_efficiency: Positive = 0.8
     nvfp4_efficiency: Positive = 0.6
-    matmul_ramp: NonNegative = 200  # the inner dimension at which a product runs at half that rate
-    attention_efficiency: Efficiency = 0.5  # of the peak, for FlashAttention 2 on long sequences
-    vendor_attention_efficiency: Efficiency | None = None  # for the maker's own kernels, where those are faster
+    matmul_ramp: NonNegative = 200  # the inner dimension at which a matmul reaches half its full rate
+    attention_efficiency: Efficiency = 0.5  # as a fraction of the peak, for FlashAttention 2 on long sequences
+    vendor_attention_efficiency: Efficiency | None = None  # for the vendor's own kernels, if they are faster
     memory_efficiency: Efficiency = 0.8
     kernel_latency_us: NonNegative = 3
 
-    domain_size: pydantic.PositiveInt | None = None  # neighbouring GPUs that the fast links join, if not one node's
-    gpus_per_node: pydantic.PositiveInt | None = None  # where its nodes come in one size, which is not 8
-    is_mesh: bool = False  # each pair of GPUs has a link of its own, so a group of few leaves most links idle
-    link_gb_per_s: Positive = 12  # bus bandwidth that large collectives reach within that scale-up domain
+    domain_size: pydantic.PositiveInt | None = None  # the GPUs in a scale-up (NVLink) domain; None is one node
+    gpus_per_node: pydantic.PositiveInt | None = None  # set if its nodes have a fixed size other than 8
+    is_mesh: bool = False  # each pair of GPUs has its own link, so a small group leaves most links idle
+    link_gb_per_s: Positive = 12  # the bus bandwidth of large collectives within the scale-up domain
     link_latency_us: NonNegative = 3  # per hop
-    all_to_all_efficiency: Positive = 0.8  # of that, for NCCL's all-to-all between experts
-    flex_efficiency: Positive = 0.8  # and for DeepEP and HybridEP
-    bridge_size: pydantic.PositiveInt = 1  # neighbouring PCIe cards that an NVLink bridge joins
-    bridge_gb_per_s: Positive | None = None  # bus bandwidth among those
-    network_gbps_per_node: Positive = 100  # gigabits, as networks are sold
+    all_to_all_efficiency: Positive = 0.8  # multiplies link_gb_per_s for NCCL's all-to-all between experts
+    flex_efficiency: Positive = 0.8  # the same factor for DeepEP and HybridEP
+    bridge_size: pydantic.PositiveInt = 1  # the number of PCIe GPUs that an NVLink bridge joins
+    bridge_gb_per_s: Positive | None = None  # the bus bandwidth between bridged GPUs
+    network_gbps_per_node: Positive = 100  # in gigabits per second
     network_efficiency: Efficiency = 0.85
     network_latency_us: NonNegative = 10  # per hop
 
@@ -79,16 +79,16 @@ class Device:
         pattern = self.pattern or rf"(?<!\w){re.escape(self.name)}(?!\w)"
         if reported_name == self.name:
             return True
-        is_alike = is_slice(reported_name) == is_slice(self.name)  # a slice's name contains that of its card
+        is_alike = is_slice(reported_name) == is_slice(self.name)  # a MIG slice's name contains its GPU's name
         return is_alike and re.search(pattern, reported_name, re.IGNORECASE) is not None
 
     def link_among(self, gpus: int) -> float:
-        """The bus bandwidth, in GB/s, of a group that lies within so many neighbouring GPUs of a node."""
+        """The bus bandwidth in GB/s of a group that spans `gpus` neighbouring GPUs of a node."""
         return self.bridge_gb_per_s if self.bridge_gb_per_s and gpus <= self.bridge_size else self.link_gb_per_s
 
     @property
     def has_fast_links(self) -> bool:
-        """NVLink between all GPUs of a node, over which kernels can write to each other's memory."""
+        """Whether NVLink joins all GPUs of a node, so that kernels can write to another GPU's memory."""
         return self.kind == "cuda" and self.link_gb_per_s > _FASTEST_PCIE_GB_PER_S and not self.is_mesh
 
     @property
@@ -98,16 +98,16 @@ class Device:
 
 @dataclass(frozen=True)
 class Tier:
-    """One level of a cluster's links."""
+    """One level of a cluster's interconnect."""
 
-    size: int  # neighbouring GPUs that it joins
+    size: int  # the number of GPUs that it connects
     bytes_per_s: float  # the bus bandwidth of a large collective
     latency_us: float  # per hop
-    shared_by: int = 1  # GPUs that divide that bandwidth among them, as those of a node do its network cards
+    shared_by: int = 1  # the GPUs that share this bandwidth, as a node's GPUs share its network cards
     is_mesh: bool = False
 
     def among(self, gpus: int) -> float:
-        """Bytes a second, in a group of so many."""
+        """The bandwidth in bytes per second for a group of `gpus` GPUs."""
         return self.bytes_per_s * (min(max(gpus - 1, 1) / max(self.size - 1, 1), 1) if self.is_mesh else 1)
 
 
@@ -116,7 +116,7 @@ class Hardware:
     device: Device
     num_nodes: int
     gpus_per_node: int
-    problem: str = ""  # why no trial may be timed on it, with the fix
+    problem: str = ""  # why trials cannot be timed on this hardware, and how to fix that
 
     @property
     def world_size(self) -> int:
@@ -124,22 +124,22 @@ class Hardware:
 
     @property
     def nodes_in_a_rack(self) -> int:
-        """That the fast links join, whether or not the job has so many."""
+        """The number of nodes in a scale-up domain, even if the job has fewer."""
         return max((self.device.domain_size or 0) // self.gpus_per_node, 1)
 
     @property
     def nodes_per_domain(self) -> int:
-        """In racks, a job gets the same number of nodes from each, and as many as can be."""
+        """The job's nodes in each rack. The job takes the same number from every rack, and as many as possible."""
         return max(count for count in divisors(self.num_nodes) if count <= self.nodes_in_a_rack)
 
     @cached_property
     def domain(self) -> int:
-        """The job's neighbouring GPUs that the fast links join."""
+        """The number of the job's GPUs in one scale-up domain."""
         return min(self.nodes_per_domain * self.gpus_per_node, self.device.domain_size or self.gpus_per_node)
 
     @property
     def tiers(self) -> tuple[Tier, ...]:
-        """From the inside out: an NVLink bridge where there is one, the scale-up domain, and the network."""
+        """The levels of interconnect, innermost first: any NVLink bridge, the scale-up domain, and the network."""
         device = self.device
         domain = Tier(self.domain, device.link_gb_per_s * 1e9, device.link_latency_us, is_mesh=device.is_mesh)
         per_node = device.network_gbps_per_node * 1e9 / 8 * device.network_efficiency
@@ -156,13 +156,13 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Machine:
-    """What the computer that runs hpsearch has."""
+    """Describes the machine on which hpsearch itself runs."""
 
-    gpu_names: tuple[str, ...]  # of whole GPUs and MIG slices
-    gpu_memory_bytes: int  # of the smallest that has the first one's name
+    gpu_names: tuple[str, ...]  # whole GPUs and MIG slices
+    gpu_memory_bytes: int  # the least memory among the GPUs that have the first GPU's name
     cpu_name: str
     cores: int
     host_memory_bytes: int
-    backends: frozenset[str] = frozenset()  # by name, the remote ones whose client is installed
-    gpu_driver: str = ""  # its version
-    gpu_problem: str = ""  # why GPUs that are there cannot be used
+    backends: frozenset[str] = frozenset()  # the names of the remote backends whose client is installed
+    gpu_driver: str = ""  # the driver's version
+    gpu_problem: str = ""  # why the installed GPUs cannot be used

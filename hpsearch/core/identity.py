@@ -1,4 +1,4 @@
-"""What makes two things the same for a stored trial, whichever release stored it."""
+"""Builds the identities under which trials are stored. They must stay the same from release to release."""
 
 import hashlib
 import json
@@ -9,15 +9,16 @@ from hpsearch.core.finetuning import Finetuning
 from hpsearch.core.generation import Generation
 from hpsearch.core.model import Model
 
-UNTIMED = {"untimed": True}  # marks a field that costs neither time nor memory, so that trials do not depend on it
-# Format 1 stored these whatever their values. Never add to this table: a new field counts only where it is set.
+UNTIMED = {"untimed": True}  # marks a field that affects neither time nor memory, and so is in no identity
+# Store format 1 included these fields even at their defaults. Never add to this table: a new field must be part of the
+# identity only when it is set.
 _ALWAYS_STORED: dict[type, str] = {
     Finetuning: "objective method optimizer master_weights flash_attention lora_rank lora_alpha lora_targets "
     "max_new_tokens num_generations num_rollouts ppo_epochs num_layers_unfrozen reward_layers reward_hidden_size "
     "samples",
     Generation: "beam_width top_k top_p",
 }
-# Format 1 gave every model these 32 keys, in this order. These values stand where a shape has no such field.
+# Store format 1 gave every model these 32 keys, in this order. The values are used for a shape that lacks the field.
 # Never change this table either.
 _FORMAT_1_MODEL: dict[str, Any] = {
     **dict.fromkeys(("family", "num_layers", "hidden_size", "ffn_hidden_size", "num_heads", "num_kv_heads")),
@@ -28,18 +29,18 @@ _FORMAT_1_MODEL: dict[str, Any] = {
     **{"norm_first": True, "parallel_residual": False, "rotary_share": 1.0, "rope_theta": None, "norm_eps": None},
     **{"token_types": 0, "position_buckets": 0, "attention_cap": None, "logit_cap": None, "inspected": None},
 }
-_SAID_BY_FORMAT_1 = (*_FORMAT_1_MODEL, "window_pattern")  # the last as full_attention_layers
+_SAID_BY_FORMAT_1 = (*_FORMAT_1_MODEL, "window_pattern")  # window_pattern is stored as full_attention_layers
 
 
 def describe_model(model: Model) -> dict[str, Any]:
-    """As trials and results files state it: the keys of format 1, and then any other option that its shape sets."""
+    """The model as trials and result files record it: the keys of format 1, then any other option that it sets."""
     released = {key: getattr(model.shape, key, absent) for key, absent in _FORMAT_1_MODEL.items()}
     added = {key: value for key, value in identity_of(model.shape).items() if key not in _SAID_BY_FORMAT_1}
     return released | {"inspected": model.inspected and identity_of(model.inspected)} | added
 
 
 def identity_of(value: Any) -> dict[str, Any]:
-    """A dataclass's fields, without those at their defaults, so that a new field orphans no stored trial."""
+    """A dataclass's fields that differ from their defaults, so that adding a field invalidates no stored trial."""
     if isinstance(value, Model):
         return describe_model(value)
     always = next((names.split() for kind, names in _ALWAYS_STORED.items() if isinstance(value, kind)), [])

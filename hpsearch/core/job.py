@@ -1,4 +1,4 @@
-"""What the user wants to train, and on what."""
+"""What the user wants to train or serve, and on which hardware."""
 
 from dataclasses import dataclass, field, replace
 
@@ -7,6 +7,7 @@ from hpsearch.core.generation import Generation
 from hpsearch.core.hardware import Hardware
 from hpsearch.core.model import Model
 from hpsearch.core.numerics import Numerics, Routing
+from hpsearch.core.traffic import Traffic
 from hpsearch.core.units import Precision
 
 
@@ -19,21 +20,22 @@ class Job:
     global_batch_size: int
     precision: Precision
     flash_attention: bool = True
-    finetuning: Finetuning | None = None  # for a trainer that runs one whole transformers model, or the user's like it
-    generation: Generation | None = None  # for a model that is served; its hardware is the most for one replica
+    finetuning: Finetuning | None = None  # set for a trainer that runs an unsplit transformers model
+    generation: Generation | None = None  # set for inference; `hardware` is then the most that one replica may use
     numerics: Numerics = field(default_factory=Numerics)
     routing: Routing = field(default_factory=Routing)
-    adapters_only: bool = False  # LoRA on a trainer that splits the model: its weights are frozen
+    adapters_only: bool = False  # LoRA on a trainer that splits the model, whose own weights are frozen
+    traffic: Traffic | None = None  # set when a served model gets a stream of requests instead of one batch
 
     @property
     def has_flash_kernel(self) -> bool:
-        """GPUs have one from Ampere on, and not for fp32."""
+        """Whether flash attention can run. On GPUs it needs Ampere or later, and does not support fp32."""
         device = self.hardware.device
         return device.flash_attention and (device.kind == "cpu" or self.precision != "fp32")
 
     @property
     def forces_balance(self) -> bool:
-        """In its launch files too, and not only in trials."""
+        """Whether the launch files force balanced routing too, as trials always do."""
         return self.routing.balance == "forced" and self.model.num_experts > 0
 
     @property
@@ -41,7 +43,7 @@ class Job:
         return bool(self.model.num_experts) and self.routing.balance == "natural" and not self.numerics.expert_capacity
 
     def as_in_trials(self) -> "Job":
-        """They force a balance, since an untrained router favours a few experts as no trained one does."""
+        """The job with balanced routing, which trials force because an untrained router is unrealistically skewed."""
         return replace(self, routing=Routing()) if self.is_unevenly_routed else self
 
     def on_nodes(self, num_nodes: int) -> "Job":

@@ -1,4 +1,4 @@
-"""What is stated about each knob, and how its values are read and written. The knobs are in core/knobs.py."""
+"""Defines what a knob is, and how its values are parsed and printed. The knobs themselves are in core/knobs.py."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,35 +14,36 @@ _SPELLINGS = {"on": "true", "yes": "true", "1": "true", "off": "false", "no": "f
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Knob:
-    name: str = ""  # its field of a layout, its placeholder, and in capitals its HPSEARCH_ variable
-    short: str  # its short key, and its part of a layout's name
-    column: str  # in every CSV
-    heading: str = ""  # in the terminal and on the page, if the column's name is too long there
-    key: str | None  # under search_config: the values to search. None for a knob that follows from the others
-    off: int  # its value where it is not used
-    least: int = 1  # of the values that a user may list
+    name: str = ""  # its field in Layout, its placeholder and, in upper case, its HPSEARCH_ variable
+    short: str  # its short config key, also used in a layout's name
+    column: str  # its column in every CSV
+    heading: str = ""  # a shorter column name for the terminal and the report
+    key: str | None  # the key under search_config that lists its values; None if it is derived from other knobs
+    off: int  # its value when it is not used
+    least: int = 1  # the smallest value that a user may list
     most: int = MOST_GPUS
-    words: tuple[str, ...] = ()  # for its values from 0 up, if users give it words
-    is_set: bool = False  # its value has a bit for each of the words
-    follows: str = ""  # the knob whose value it has while it is off
-    # The values that `auto` tries, the plainest first. It sees those of the knobs before it, and of any `given`.
+    words: tuple[str, ...] = ()  # the names of its values 0, 1, 2 and so on, if users give it by name
+    is_set: bool = False  # its value is a bit mask over `words`
+    follows: str = ""  # the knob whose value it takes while it is off
+    # Returns the values that `auto` tries, simplest first. It can read the earlier knobs, and the knobs in `given`.
     auto: Callable[[Job, Profile, Any], Sequence[int]] | None = None
     given: tuple[str, ...] = ()
-    libraries: Mapping[int, str] = field(default_factory=dict)  # that some of its values need, and that may be absent
+    libraries: Mapping[int, str] = field(default_factory=dict)  # the optional library that each of these values needs
     is_parallelism: bool = False
-    # The planner sets it last, for each layout: to the values that the cost model finds worth having, or where it
-    # `always_wins`, to the highest that is valid. A higher value is never slower and never needs less memory.
+    # If `tunes` is set, the planner chooses this knob last for each layout, and keeps the values that the cost model
+    # finds worthwhile. With `always_wins`, it takes the highest valid value. A higher value must never be slower, and
+    # never need less memory.
     tunes: bool = False
     always_wins: bool = False
-    # A guided search times a layout with it and one without, if either could win. The cost model is trusted least
-    # about a knob that splits the model.
+    # If `is_a_kind` is set, a guided search times one layout with this knob and one without, when either could win. The
+    # cost model is trusted least about a knob with `splits_model`.
     is_a_kind: bool = False
     splits_model: bool = False
-    # Two promises that let a large plan skip more. Without them it is slower, and never wrong.
-    bounded: bool = False  # cost/bounds.py holds for all its values, and none of them widens another knob's `auto`
-    grows_memory: bool = False  # the bound on memory at one of its values holds for all larger ones
-    always_named: bool = False  # a layout's name has it even where it is off
-    always_shown: bool = False  # and so do sentences and the terminal's tables
+    # These two guarantees let a large plan skip more layouts. Leaving them unset is slower, but never wrong.
+    bounded: bool = False  # cost/bounds.py holds for all its values, and none adds values to another knob's `auto`
+    grows_memory: bool = False  # the memory bound at one value also holds for all larger values
+    always_named: bool = False  # it appears in a layout's name even when it is off
+    always_shown: bool = False  # it appears in sentences and terminal tables even when it is off
     in_words: Callable[[int], str] | None = None
 
     @property
@@ -66,7 +67,7 @@ class Knob:
         return self.in_words(value) if self.in_words else f"{self.label} {self.spelled(value)}"
 
     def spelled(self, value: int) -> int | str:
-        """As it stands in a key, a cell or a placeholder."""
+        """The value as it is written in a config key, a CSV cell or a placeholder."""
         if self.is_set:
             return "+".join(word for at, word in enumerate(self.words) if value >> at & 1) or "none"
         if self.words == SWITCH:
@@ -74,13 +75,13 @@ class Knob:
         return self.words[value] if self.words else value
 
     def named(self, value: int) -> str:
-        """Its part of a layout's name, in which an underscore parts one knob from the next."""
+        """This knob's part of a layout's name. Underscores separate knobs there, so they become hyphens."""
         if self.words == SWITCH:
             return self.short.replace("_", "-")
         return f"{self.short}{'-' * bool(self.words)}{self.spelled(value)}".replace("_", "-")
 
     def read(self, text: str) -> int:
-        """The reverse of `spelled`, for a knob with words."""
+        """Parses a value of a knob that has `words`. This is the inverse of `spelled`."""
         words = text.lower().replace("-", "_").replace(" ", "").split("+")
         if words in (["none"], ["false"], ["off"]):
             return self.off

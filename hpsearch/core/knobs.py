@@ -1,4 +1,4 @@
-"""The knobs that a search turns. Keys, names, columns, placeholders and the space all follow from this table."""
+"""The table of knobs. Config keys, layout names, columns, placeholders and the search space all derive from it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -35,12 +35,12 @@ _ALWAYS = {"always_named": True, "always_shown": True}
 
 @dataclass(frozen=True, order=True, kw_only=True)
 class Knobs:
-    """A value for each knob. Add a new one at the end, so that the columns of users' files keep their places."""
+    """A value for each knob. Add new knobs at the end, so that existing CSV columns keep their positions."""
 
     tp: int = _degree("tp", "tensor_parallel_sizes", auto=auto.tensor_sizes, **_ALWAYS)
     pp: int = _degree("pp", "pipeline_parallel_sizes", auto=auto.pipeline_sizes, given=("cp",), **_ALWAYS)
-    dp: int = _degree("dp", None, splits_model=False, **_ALWAYS)  # 0 where it would be fractional
-    # The chunks on each pipeline stage; 1 is not interleaved.
+    dp: int = _degree("dp", None, splits_model=False, **_ALWAYS)  # 0 if it would be fractional
+    # The number of model chunks on each pipeline stage; 1 means no interleaving.
     vp: int = _degree(
         "vp",
         "virtual_pipeline_sizes",
@@ -51,7 +51,7 @@ class Knobs:
         always_named=True,
     )
     cp: int = _degree("cp", "context_parallel_sizes", auto=auto.context_sizes)
-    # So many neighbouring groups of a stage's ranks share out the experts. The ranks of a group split each expert.
+    # The experts are distributed over this many neighbouring groups of a stage's ranks. A group splits each expert.
     ep: int = _degree("ep", "expert_parallel_sizes", auto=auto.expert_sizes, given=("etp",))
     mbs: int = _knob(
         short="mbs",
@@ -64,7 +64,7 @@ class Knobs:
         in_words="micro-batch {}".format,
         **_ALWAYS,
     )
-    # The first so many layers of each chunk are recomputed whole. Under auto, the planner finds the fewest that fit.
+    # This many layers at the start of each chunk are fully recomputed. Under auto, it is the fewest that fit.
     act_ckpt_layers: int = _knob(
         short="ckpt",
         column="Act Ckpt Layers",
@@ -91,7 +91,7 @@ class Knobs:
         bounded=True,
         **_ALWAYS,
     )
-    # 1 keeps the optimizer in the host's memory, and 2 the weights too.
+    # 1 offloads the optimizer state to CPU memory, and 2 offloads the weights too.
     offload: int = _knob(
         short="offload",
         column="Offload",
@@ -102,7 +102,7 @@ class Knobs:
         auto=auto.offloads,
         in_words=lambda what: f"{'everything' if what == OFFLOAD_ALL else 'the optimizer'} offloaded",
     )
-    # The sequences that a rank of PPO generates at once.
+    # The number of sequences that each rank generates at once in PPO.
     rollout_chunk: int = _knob(
         short="chunk",
         column="Rollout Chunk",
@@ -112,7 +112,7 @@ class Knobs:
         auto=auto.rollout_chunks,
         in_words="rollout chunk {}".format,
     )
-    # The ranks that split each expert.
+    # The number of ranks that split each expert.
     etp: int = _knob(
         short="etp",
         column="ETP",
@@ -121,7 +121,7 @@ class Knobs:
         follows="tp",
         auto=auto.expert_tensor_sizes,
     )
-    # ZeRO shards over so many neighbouring replicas, and each such group has a copy. Off, it shards over all.
+    # ZeRO shards within groups of this many neighbouring replicas, as in HSDP. When off, it shards over all of them.
     zero_group: int = _knob(
         short="group",
         column="ZeRO Group",
@@ -183,7 +183,7 @@ class Knobs:
 
     @property
     def expert_replicas(self) -> int:
-        """The ranks that hold the same part of the same experts."""
+        """The number of ranks that hold the same shard of the same experts."""
         return self.tp * self.dp * self.cp // (self.ep * self.expert_tp)
 
     @property
@@ -192,14 +192,14 @@ class Knobs:
 
     @property
     def zero_copies(self) -> int:
-        """The groups within which ZeRO shards."""
+        """The number of ZeRO groups. Each holds a full copy of the sharded state."""
         return self.dp * self.cp // self.zero_group if self.zero_group else 1
 
 
 KNOBS: dict[str, Knob] = {one.name: replace(one.metadata["knob"], name=one.name) for one in fields(Knobs)}
 SEARCHED = tuple(knob for knob in KNOBS.values() if knob.key)
 TUNING = tuple(knob for knob in SEARCHED if knob.tunes)
-# A replica that serves has these alone, and its `mbs` is the whole batch of prompts.
+# Static-batch inference has only these knobs. Its `mbs` is the whole batch of prompts.
 SERVING_KNOBS = (
     replace(KNOBS["tp"], key="inference_settings.run.tensor_parallel_sizes"),
     replace(KNOBS["pp"], key="inference_settings.run.pipeline_parallel_sizes"),
@@ -212,6 +212,35 @@ SERVING_KNOBS = (
         in_words="batch {}".format,
     ),
 )
+_RUN = "inference_settings.run"
+# The knobs of a deployment under traffic. The last two are fields of Layout that training does not use.
+TRAFFIC_KNOBS = (
+    *SERVING_KNOBS[:2],
+    replace(KNOBS["dp"], column="Attention DP", heading="DP", always_named=False, always_shown=False),
+    replace(KNOBS["ep"], key=f"{_RUN}.expert_parallel_sizes"),
+    replace(KNOBS["mbs"], short="seqs", column="Max Num Seqs", heading="Seqs", key=f"{_RUN}.max_num_seqs", most=2**14),
+    Knob(
+        name="batched_tokens",
+        short="batched",
+        column="Max Num Batched Tokens",
+        heading="Batched",
+        key=f"{_RUN}.max_num_batched_tokens",
+        off=0,
+        always_named=True,
+        always_shown=True,
+    ),
+    Knob(
+        name="replicas",
+        short="replicas",
+        column="Replicas",
+        heading="Repl.",
+        key=f"{_RUN}.replicas",
+        off=1,
+        always_named=True,
+        always_shown=True,
+    ),
+)
+WITH_KEYS = tuple(knob for knob in dict.fromkeys((*SEARCHED, *SERVING_KNOBS, *TRAFFIC_KNOBS)) if knob.key)
 
 
 def name_of(layout: Knobs, knobs: Iterable[Knob]) -> str:

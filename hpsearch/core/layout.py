@@ -1,4 +1,4 @@
-"""One way to spread a job over its devices."""
+"""A layout: one way to distribute a job over its GPUs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +10,17 @@ from hpsearch.core.options import DUALPIPEV, ZBV
 
 @dataclass(frozen=True, order=True, kw_only=True)
 class Layout(Knobs):
-    """Ranks are numbered with TP fastest, then CP, DP and PP, which keeps the chattiest groups within a node."""
+    """Ranks are ordered by TP, then CP, DP and PP, which keeps the groups that communicate most within a node."""
 
     sequence_parallel: bool = False
     stage_layers: tuple[int, ...]  # layers in each chunk, in model order
-    extras: tuple[tuple[str, str], ...] = ()  # those of the user's own knobs that do not have their first values
+    extras: tuple[tuple[str, str], ...] = ()  # the user's own knobs that differ from their first values
+    # These two are for serving under traffic. There, `mbs` is max_num_seqs per rank, and `dp` splits only attention.
+    batched_tokens: int = 0  # max_num_batched_tokens
+    replicas: int = 1
 
     def but(self, **changes: Any) -> "Layout":
-        """As dataclasses.replace, which is ten times too slow for the planner."""
+        """A copy with some fields changed. dataclasses.replace is ten times slower, which is too slow for planning."""
         other, values = object.__new__(type(self)), self.__dict__ | changes
         object.__setattr__(other, "__dict__", values)
         if len(values) > len(self.__dict__):
@@ -37,12 +40,12 @@ class Layout(Knobs):
         return global_batch_size // (self.dp * self.mbs)
 
     def micro_batches_to_fill(self, stage: int = 0) -> int:
-        """With this many, the pipeline is full and every chunk holds earlier gradients: memory is at its peak."""
+        """The micro-batches needed to reach peak memory, when the pipeline is full and every chunk has gradients."""
         return 3 * self.pp if self.vp > 1 else max(self.pp - stage + 1, self.pp)
 
     @property
     def is_v_shaped(self) -> bool:
-        """The model runs down the stages and back up, so that the first holds both of its ends."""
+        """Whether the model runs down the stages and back up, so that the first stage holds both of its ends."""
         return self.schedule in (ZBV, DUALPIPEV)
 
     def chunks_of(self, stage: int) -> tuple[int, ...]:

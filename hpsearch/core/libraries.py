@@ -1,4 +1,4 @@
-"""The releases of torch and transformers that hpsearch's own ranks run on. Nothing else needs either library."""
+"""The versions of torch and transformers that the built-in engine needs. Nothing else needs either library."""
 
 import importlib.metadata
 

@@ -1,4 +1,4 @@
-"""What the log of a user's own run shows."""
+"""The facts that are read from the log of a user's own run."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,10 +13,10 @@ _LINES_OF_AN_ERROR = 2000
 @dataclass(frozen=True, kw_only=True)
 class Log:
     path: Path
-    options: Mapping[str, str]  # by the trainer's own names
+    options: Mapping[str, str]  # under the trainer's own names
     world_size: int | None
-    seconds: float | None  # of a step
-    steps: int  # the readings that this comes from
+    seconds: float | None  # per step
+    steps: int  # the number of step times behind `seconds`
     ran_out_of_memory: bool
     allocated_bytes: float | None = None
     reserved_bytes: float | None = None

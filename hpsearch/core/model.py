@@ -14,7 +14,7 @@ from hpsearch.core.operations import FlashAttention, Matmul, Slice
 from hpsearch.core.profile import Profile
 from hpsearch.core.tables import Embedding, Head
 
-LONGEST_DEFAULT_SEQUENCE = 4096  # for a model that comes from a config.json
+LONGEST_DEFAULT_SEQUENCE = 4096  # for a model that is read from a config.json
 WHOLE_SEQUENCE = Slice(profile=Profile(name="plain"))
 _WITH_BEST_KERNELS = Slice(profile=Profile(name="best", fused=frozenset({"scan"})))
 
@@ -23,15 +23,15 @@ Layer = tuple[Block, ...]
 
 @dataclass(frozen=True, kw_only=True)
 class Inspected:
-    """A model of no known family, as it turned out when transformers built it."""
+    """What was found by having transformers build a model whose family hpsearch does not know."""
 
     config: str  # the text of its config.json
-    code_from: str | None  # the repository or folder whose own code builds it, if the user allowed that
+    code_from: str | None  # the repository or folder with the model's custom code, if the user allowed it to run
     parameters: int
-    layer_parameters: int  # of all its layers together
-    idle_parameters: int  # those of them that are in experts to which a token does not go
+    layer_parameters: int  # in all layers together
+    idle_parameters: int  # the layer parameters in experts that a given token does not visit
     flash_attention: bool
-    # Why it cannot be cut into stages. The metadata is core/identity.py's UNTIMED, which imports this file.
+    # Why it cannot be split into pipeline stages. The metadata equals UNTIMED, which would be a circular import.
     pp_refusal: str | None = field(default=None, metadata={"untimed": True})
 
 
@@ -46,7 +46,7 @@ class Shape(ABC):
 
     @property
     def trains_whole(self) -> bool:
-        """Whether the built-in engine runs it by transformers' own code, which it can neither cut nor shard."""
+        """Whether the built-in engine trains it with transformers' own code, without splitting or sharding it."""
         return False
 
     @property
@@ -56,17 +56,17 @@ class Shape(ABC):
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
 class Model:
-    """Its shape decides all the rest, so models are hashed and compared by that alone, whatever their depth."""
+    """The shape determines all other fields, so models are hashed and compared by shape alone, which is fast."""
 
     shape: Shape
-    embedding: Embedding  # its length is that of all that passes from stage to stage
+    embedding: Embedding  # its length is the number of tokens that pass between pipeline stages
     after_embedding: tuple[Block, ...] = ()
-    layers: tuple[Layer, ...]  # of an encoder-decoder, the encoder's and then the decoder's
+    layers: tuple[Layer, ...]  # for an encoder-decoder, the encoder's layers and then the decoder's
     before_head: tuple[Block, ...]
     head: Head
-    prediction: tuple[Block, ...] = ()  # multi-token prediction: beside the head, one for each further token
+    prediction: tuple[Block, ...] = ()  # multi-token prediction modules, one for each extra token
     tied_embeddings: bool
-    balances_stages: bool = False  # a pipeline is cut by the work of its layers and ends, not by counting layers
+    balances_stages: bool = False  # pipeline stages are balanced by FLOPs instead of by the number of layers
     inspected: Inspected | None = None  # if set, the blocks only approximate the model
 
     def __eq__(self, other: object) -> bool:
@@ -79,19 +79,19 @@ class Model:
         return f"Model({self.shape})"
 
     def reshaped(self, **changes: Any) -> "Model":
-        """Built anew, with other values for some fields of its shape."""
+        """Rebuilds the model with some fields of its shape changed."""
         return replace(self.shape, **changes).build()
 
-    # Its layers.
+    # Layers.
 
     @cached_property
     def distinct_layers(self) -> tuple[Layer, ...]:
-        """One of each kind, in model order. Equal layers are of one kind."""
+        """One layer of each kind, in model order. Layers that compare equal are of the same kind."""
         return tuple(dict.fromkeys(self._layer_objects.values()))
 
     @cached_property
     def layer_kinds(self) -> tuple[int, ...]:
-        """For each layer, its place in `distinct_layers`."""
+        """For each layer, its index in `distinct_layers`."""
         kinds = {key: self.distinct_layers.index(layer) for key, layer in self._layer_objects.items()}
         return tuple(kinds[id(layer)] for layer in self.layers)
 
@@ -105,10 +105,10 @@ class Model:
         return reduce(or_, (block.recomputable for block in self.layer_blocks))
 
     def window_of(self, layer: int) -> int | None:
-        """How many tokens a query of this layer sees, if that is fewer than the sequence has."""
+        """The sliding window of a layer in tokens, or None if the layer sees the whole sequence."""
         return self._sizes_by_kind[self.layer_kinds[layer]].get("window")
 
-    # Its sizes. Where layers differ in one, it is that of the last kind that has it.
+    # Sizes. If layers differ in a size, the last kind of layer that has it gives the value.
 
     @property
     def family(self) -> str:
@@ -120,17 +120,17 @@ class Model:
 
     @property
     def num_layers(self) -> int:
-        """Of an encoder-decoder, those of the encoder."""
+        """The number of layers. For an encoder-decoder, only the encoder's are counted."""
         return self.total_layers - self.num_decoder_layers
 
     @cached_property
     def num_decoder_layers(self) -> int:
-        """Those that attend to an encoder's output."""
+        """The number of layers with cross-attention, which is 0 for a decoder-only model."""
         return sum("memory_length" in self._sizes_by_kind[kind] for kind in self.layer_kinds)
 
     @cached_property
     def seq_length(self) -> int:
-        """Of an encoder-decoder, that of the encoder."""
+        """The sequence length. For an encoder-decoder, this is the encoder's."""
         return self.layers[0][0].length
 
     @property
@@ -139,7 +139,7 @@ class Model:
 
     @cached_property
     def lengths(self) -> tuple[int, ...]:
-        """Of each sequence in a sample. The loss is on the last."""
+        """The length of each sequence in a sample. The loss is computed on the last one."""
         return (self.seq_length, self.decoder_seq_length) if self.num_decoder_layers else (self.seq_length,)
 
     @property
@@ -156,7 +156,7 @@ class Model:
 
     @property
     def num_heads(self) -> int:
-        """In a model without attention, those of its recurrent layers."""
+        """The number of attention heads, or of recurrent heads in a model without attention."""
         return self._sizes.get("num_heads") or self._sizes.get("state_heads", 1)
 
     @property
@@ -169,7 +169,7 @@ class Model:
 
     @property
     def ffn_hidden_size(self) -> int:
-        """Of each expert, where there are experts."""
+        """The FFN size. In a mixture of experts, this is the size of one expert."""
         return self._sizes.get("expert_ffn_size") or self._sizes.get("ffn_hidden_size", 0)
 
     @property
@@ -180,11 +180,11 @@ class Model:
     def experts_per_token(self) -> int:
         return self._sizes.get("experts_per_token", 0)
 
-    # Its counts.
+    # Parameter, FLOP and byte counts.
 
     @cached_property
     def num_parameters(self) -> int:
-        """A tied head counts once. Multi-token prediction is left out, here and in the FLOPs."""
+        """The parameter count. A tied head counts once. Multi-token prediction is left out, here and in the FLOPs."""
         shared = self.tied_embeddings * self.head.shared_parameters(WHOLE_SEQUENCE)
         return round(sum(count * parameters_of(blocks) for count, blocks in self._pieces) - shared)
 
@@ -194,46 +194,46 @@ class Model:
 
     @cached_property
     def flops_per_sequence(self) -> float:
-        """Model FLOPs, forward and backward: attention in full, whatever a mask hides, and no recomputation."""
+        """Model FLOPs for forward and backward. Masked attention scores are counted, and recomputation is not."""
         return sum(count * _flops(blocks) for count, blocks in self._pieces)
 
     @cached_property
     def causal_flops_per_sequence(self) -> float:
-        """Likewise, without the scores that a causal mask, a window or a chunk hides."""
+        """Like `flops_per_sequence`, without the scores that a causal mask, a window or a chunk hides."""
         return sum(count * _causal_flops(blocks) for count, blocks in self._pieces)
 
     def flops_in_order(self, with_prediction: bool = False) -> list[float]:
-        """The work of the embedding, of each layer and of the head."""
-        flops = _flops if self.num_decoder_layers else _causal_flops  # stored trials of T5 have cuts by the former
+        """The FLOPs of the embedding, of each layer and of the head, in that order."""
+        flops = _flops if self.num_decoder_layers else _causal_flops  # stored T5 trials were split by full FLOPs
         first, *layers, last = (flops(blocks) for _, blocks in self._pieces)
         last += with_prediction * flops(self.prediction)
         return [first, *(layers[kind] for kind in self.layer_kinds), last]
 
     @property
     def head_in_layers(self) -> float:
-        """How many layers have as many parameters as the head."""
+        """The head's parameter count, as a multiple of the first layer's."""
         return parameters_of([self.head]) / parameters_of(self.layers[0])
 
     def cache_bytes(self, part: Slice) -> float:
-        """Of all its layers, for sequences of its own length."""
+        """The size of the generation cache over all layers, at the model's sequence length."""
         blocks = ((count, block) for count, piece in self._pieces for block in piece)
         return sum(count * block.cache_bytes(part, self.seq_length, windowed=False) for count, block in blocks)
 
-    # Why it cannot be split over so many ranks, or None if it can.
+    # Each of these returns why the model cannot be split over that many ranks, or None if it can.
 
     def tp_refusal(self, tp: int, profile: Profile, etp: int = 0) -> str | None:
         if reason := _first(block.split_refusal(tp, etp or tp, profile) for block in self.layer_blocks):
             return reason
         fewest_rows = min(self.vocab_size, *self.lengths)
         if (tp - 1) * math.ceil(fewest_rows / tp) >= fewest_rows:
-            return f"TP {tp} leaves a rank without a share of the vocabulary or the sequence"
+            return f"TP {tp} leaves a rank with no part of the vocabulary or the sequence"
         return None
 
     def cp_refusal(self, cp: int, tp: int, flash_attention: bool) -> str | None:
         if cp == 1:
             return None
         if self.num_decoder_layers:
-            return "context parallelism splits one sequence, and an encoder-decoder has two"
+            return "context parallelism is not supported for an encoder-decoder model, which has two sequences"
         return _first(block.cp_refusal(cp, tp, flash_attention) for block in self.layer_blocks)
 
     def ep_refusal(self, ep: int) -> str | None:
@@ -247,7 +247,7 @@ class Model:
 
     @cached_property
     def _layer_objects(self) -> dict[int, Layer]:
-        """Thousands of layers are a few objects, and only those need to be compared."""
+        """The layers by object id. Even thousands of layers share a few objects, so only those are compared."""
         return {id(layer): layer for layer in self.layers}
 
     @cached_property

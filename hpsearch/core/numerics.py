@@ -1,4 +1,4 @@
-"""Settings that change what the model learns. They are the user's to state: modelled and exported, but never chosen."""
+"""Settings that change what the model learns. hpsearch models and exports them, but only the user chooses them."""
 
 import math
 from dataclasses import dataclass
@@ -6,21 +6,21 @@ from typing import Literal
 
 Fp8Recipe = Literal["delayed", "tensorwise", "blockwise"]
 Width = Literal["fp32", "bf16"]
-# The first two differ only in what is predicted. The last also has the launch file force a balance, as benchmarks do.
+# natural and balanced differ only in the prediction. forced also makes the launch file force balanced routing.
 Balance = Literal["natural", "balanced", "forced"]
 
-_EXCESS_AT_EP_8 = 0.3  # of the busiest rank's tokens over the mean. docs/models.md says where it comes from
+_EXCESS_AT_EP_8 = 0.3  # how far the busiest rank's tokens exceed the mean; docs/models.md has the source
 
 
 @dataclass(frozen=True, kw_only=True)
 class Numerics:
-    """Each field is a key of train_settings. None leaves it to the trainer."""
+    """Each field is a key of train_settings. None means the trainer's default."""
 
     fp8_recipe: Fp8Recipe | None = None
-    gradient_precision: Width | None = None  # in which gradients are summed and reduced
-    optimizer_precision: Width | None = None  # of Adam's two moments
-    precision_aware_optimizer: bool = False  # it keeps only the 16 bits of a master weight that bf16 lacks
-    expert_capacity: float | None = None  # each expert gets so many times its even share: dropped, or padded, to that
+    gradient_precision: Width | None = None  # the precision in which gradients are accumulated and reduced
+    optimizer_precision: Width | None = None  # the precision of Adam's two moments
+    precision_aware_optimizer: bool = False  # stores only the 16 bits of each master weight that bf16 lacks
+    expert_capacity: float | None = None  # the capacity factor: each expert's tokens are dropped or padded to it
 
     @property
     def is_precision_aware(self) -> bool:
@@ -30,14 +30,14 @@ class Numerics:
 @dataclass(frozen=True)
 class Routing:
     balance: Balance = "balanced"
-    imbalance: float | None = None  # as the user measured it: the busiest EP rank's tokens over the mean
+    imbalance: float | None = None  # the busiest EP rank's tokens over the mean, as the user measured it
 
     def busiest(self, ep: int) -> float:
-        """That rank's tokens in a layer, over the mean. The largest of many loads grows as the root of their log."""
+        """The busiest rank's tokens in one layer, over the mean. The maximum of n loads grows as sqrt(log n)."""
         if self.balance != "natural":
             return 1
         return min(self.imbalance or 1 + _EXCESS_AT_EP_8 * math.sqrt(math.log(ep, 8)), ep)
 
     def fullest(self, ep: int) -> float:
-        """Likewise over all layers of a stage, in which different ranks are the busiest."""
+        """Like `busiest`, over all layers of a stage. It is lower, since the busiest rank differs between layers."""
         return (1 + self.busiest(ep)) / 2

@@ -1,4 +1,4 @@
-"""The vocabulary in which blocks state their work. Each operation describes its forward and its backward pass."""
+"""The operations in which blocks describe their work. Each one covers both its forward and its backward pass."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,7 +10,7 @@ Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all"]
 
 @dataclass(frozen=True, kw_only=True)
 class Slice:
-    """One rank's part in one micro-batch."""
+    """One rank's share of one micro-batch."""
 
     profile: Profile
     mbs: int = 1
@@ -20,18 +20,18 @@ class Slice:
     sequence_parallel: bool = False
     element_bytes: int = 2
     flash_attention: bool = True
-    repeats_kv_heads: bool = False  # its attention kernel needs a key and a value for every query head
-    etp: int = 0  # these three are knobs, as in core/knobs.py
+    repeats_kv_heads: bool = False  # the attention kernel needs a key and a value for every query head
+    etp: int = 0  # this and the next two are the knobs of the same names in core/knobs.py
     dispatcher: int = 0
     recompute: int = 0
-    quantized_bytes: float | None = None  # of each input that a linear layer saves, where it keeps that quantised
-    busiest: float = 1  # the tokens that its experts get in a layer, over an even share
-    fullest: float = 1  # likewise over all of its layers
-    drops_tokens: bool = False  # so that the experts' shapes are fixed
-    stock: bool = False  # where the trainer has no kernel of its own, transformers' code runs, masks and experts too
+    quantized_bytes: float | None = None  # per input element that a linear layer saves, if it saves them quantised
+    busiest: float = 1  # this rank's routed tokens in one layer, relative to a balanced share
+    fullest: float = 1  # the same ratio over all of its layers
+    drops_tokens: bool = False  # a capacity factor gives the experts fixed shapes
+    stock: bool = False  # transformers' own code runs wherever the trainer has no kernel, also for masks and experts
 
     def but(self, **changes: Any) -> "Slice":
-        """As dataclasses.replace, which is ten times too slow for the planner."""
+        """A copy with some fields changed. dataclasses.replace is ten times slower, which is too slow for planning."""
         other = object.__new__(Slice)
         other.__dict__.update(self.__dict__, **changes)
         return other
@@ -42,15 +42,15 @@ class Slice:
 
     @property
     def input_share(self) -> float:
-        """What a linear layer saves of its input, beside that input's size."""
+        """The size of the input that a linear layer saves, as a fraction of the unquantised input."""
         return (self.quantized_bytes or self.element_bytes) / self.element_bytes
 
     def tokens(self, length: int) -> float:
-        """Inside a tensor-parallel block."""
+        """The tokens that this rank has inside a tensor-parallel block."""
         return self.mbs * length / self.cp
 
     def residual_tokens(self, length: int) -> float:
-        """Between blocks, where sequence parallelism splits them further."""
+        """The tokens that this rank has between blocks, where sequence parallelism splits them further."""
         return self.tokens(length) / (self.tp if self.sequence_parallel else 1)
 
 
@@ -63,7 +63,7 @@ class Matmul:
     k: float
     batch: float = 1
     role: Literal["layer", "experts", "head", "attention"] = "layer"  # fp8 applies to the first two only
-    weight_bytes: float | None = None  # of an element of the second matrix, where that is stored quantised
+    weight_bytes: float | None = None  # per element of the second matrix, if it is stored quantised
 
     @property
     def flops(self) -> float:
@@ -78,16 +78,16 @@ class FlashAttention:
     heads: float  # over the whole micro-batch
     causal: bool
     window: int | None = None
-    chunk: int | None = None  # a query sees only the keys of its own chunk of so many tokens
+    chunk: int | None = None  # a query sees only the keys in its own chunk of this many tokens
 
     @property
     def flops(self) -> float:
-        """With every query meeting every key."""
+        """The FLOPs without any masking."""
         return 4 * self.heads * self.queries * self.keys * self.head_dim
 
     @property
     def keys_per_query(self) -> float:
-        """The mean number that the kernel does not skip."""
+        """The mean number of keys per query that the kernel does not skip."""
         if self.window:
             return self.window * (1 - self.window / self.keys / 2)
         seen = self.keys
@@ -99,7 +99,7 @@ class FlashAttention:
 
 @dataclass(frozen=True)
 class Pointwise:
-    """Work that is bound by memory: it moves a tensor of `size` bytes so many times, in so many kernels."""
+    """Memory-bound work, which reads or writes `size` bytes `passes` times, in `kernels` kernel launches."""
 
     size: float
     passes: tuple[float, float]  # forward, backward
@@ -109,31 +109,31 @@ class Pointwise:
 @dataclass(frozen=True)
 class Exchange:
     axis: Literal["tp", "cp", "etp"]
-    size: float  # bytes of the whole tensor; for an all-to-all, of what one rank hands out
+    size: float  # the bytes of the whole tensor, or for an all-to-all the bytes that one rank sends
     forward: tuple[Collective, ...]
     backward: tuple[Collective, ...]
 
 
 @dataclass(frozen=True)
 class Dispatch:
-    """Tokens go to the EP ranks of their experts, or come back. Their gradients go the other way."""
+    """Sends tokens to the EP ranks of their experts, or back from them. Their gradients go the other way."""
 
     size: float  # bytes of the tokens that one rank routes
-    copies: int  # the experts that each visits
-    reach: float = 1  # the share of all experts among which a token may choose
+    copies: int  # the number of experts that each token visits
+    reach: float = 1  # the fraction of all experts that a token may choose from
 
 
 @dataclass(frozen=True)
 class Scope:
-    """Says how the operations after it are launched."""
+    """Marks how the operations that follow it are launched."""
 
-    captured_from: int  # the least value of the knob cuda_graphs that captures them
-    waits: bool = False  # the host must first learn from the device how many tokens each expert gets
+    captured_from: int  # the lowest value of the cuda_graphs knob that captures them
+    waits: bool = False  # the CPU must first wait for the GPU to report how many tokens each expert gets
 
 
 @dataclass(frozen=True)
 class Recomputed:
-    """Runs forward once more, during the backward pass."""
+    """An operation whose forward pass runs again during the backward pass."""
 
     operation: "Operation"
 

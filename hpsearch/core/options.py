@@ -1,13 +1,13 @@
-"""The values of the knobs that take words. A layout stores each as its place in one of these tables, so only append."""
+"""The values of the knobs that take words. Layouts store a value's index in its table, so only append to a table."""
 
-# A set of these is stored with a bit for each. They are Megatron's names.
+# These are Megatron's names. A set of them is stored as a bit mask.
 RECOMPUTE_MODULES = ("core_attn", "layernorm", "moe_act", "mla_up_proj", "mlp", "moe", "shared_experts")
 CORE_ATTN, LAYERNORM, MOE_ACT, MLA_UP_PROJ, MLP, MOE, SHARED_EXPERTS = (1 << at for at in range(7))
 
 DISPATCHERS = ("alltoall", "deepep", "hybridep")
 ALLTOALL, DEEPEP, HYBRIDEP = range(3)
 
-# Each captures more than the one before: the routers, all of a layer but its experts, and the whole step.
+# Each captures more than the one before: the routers, then a whole layer except its experts, then the whole step.
 CUDA_GRAPHS = ("none", "router", "layers", "full")
 NO_GRAPHS, ROUTER_GRAPHS, LAYER_GRAPHS, FULL_GRAPH = range(4)
 

@@ -1,4 +1,4 @@
-"""What the doctor asks of its ranks, and what they answer. It needs only the standard library, as they do."""
+"""The messages between the doctor and its probe ranks. Like those ranks, this needs only the standard library."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,20 +13,20 @@ PROBE_FILE = "probe.json"
 class ProbeSpec:
     on_gpus: bool
     ranks_per_node: int
-    packages: list[str]  # whose versions are wanted
+    packages: list[str]  # the packages whose versions to report
     rendezvous_variable: str
 
 
 @dataclass(kw_only=True)
 class ProbeReport:
-    """A rank writes it again whenever it has learnt more, so that a hang loses nothing."""
+    """A rank rewrites its report after every check, so that a later hang loses nothing."""
 
     versions: dict[str, str | None]  # None for a package that is missing
-    lack: str = ""  # why its Python cannot run the check
+    lack: str = ""  # why this rank's Python cannot run the check
     gpu_name: str = ""
     gpu_memory_bytes: int = 0
     node_gb_per_s: float | None = None  # the bus bandwidth of an all-reduce within each node
-    network_gb_per_s: float | None = None  # and of one over all the nodes
+    network_gb_per_s: float | None = None  # the bus bandwidth of an all-reduce over all nodes
     error: str = ""
     finished_at: float | None = None
 

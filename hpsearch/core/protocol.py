@@ -1,4 +1,4 @@
-"""The files through which the controller and the ranks of a trial talk. They all lie in the trial's folder."""
+"""The files through which the controller and a trial's ranks communicate. They are all in the trial's folder."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,24 +19,24 @@ from hpsearch.core.units import Precision
 
 SPEC_FILE = "spec.json"
 HEARTBEAT_FILE = "heartbeat"  # touched while a trial makes progress
-NO_GPU = "torch sees no GPU"  # in the message of a rank that was to have one
+NO_GPU = "torch sees no GPU"  # part of the error message of a rank that should have had a GPU
 RENDEZVOUS_VARIABLE = "HPSEARCH_RENDEZVOUS"  # torch.distributed's init_method
 
 Message = TypeVar("Message")
 
 
-def _sent(model: Model) -> dict[str, Any]:
-    """A model travels as its shape, which is small at any depth, and is built again where it arrives."""
+def _serialize_model(model: Model) -> dict[str, Any]:
+    """Serialises a model as its shape, which is small at any depth. The receiver rebuilds the model from it."""
     kind = type(model.shape)
     return {"class": f"{kind.__module__}:{kind.__name__}", "shape": TypeAdapter(kind).dump_python(model.shape)}
 
 
-def _received(sent: dict[str, Any]) -> Model:
+def _deserialize_model(sent: dict[str, Any]) -> Model:
     shape: Shape = TypeAdapter(resolve_name(sent["class"])).validate_python(sent["shape"])
     return shape.build()
 
 
-_SentModel = Annotated[Model, PlainValidator(_received), PlainSerializer(_sent)]
+_SentModel = Annotated[Model, PlainValidator(_deserialize_model), PlainSerializer(_serialize_model)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,27 +47,27 @@ class TrialSpec:
     precision: Precision
     layout: Layout
     device: DeviceKind
-    memory_bytes: int  # a rank is held to this, even on a larger device
+    memory_bytes: int  # a rank is limited to this, even on a larger GPU
     budget: Budget
     task: Literal["time", "profile", "slice"] = "time"
-    repeats_kv_heads: bool = False  # or, without flash attention, grouped queries would keep all their scores
+    repeats_kv_heads: bool = False  # without flash attention, grouped-query attention would otherwise keep all scores
     compile: bool = False
-    even_routing: bool = True  # a router that starts at random may favour a few experts, as no trained one does
-    shortened_to: tuple[int, int] | None = None  # micro-batches of the two steps that stand in for a whole one
-    trace_stage: int | None = None  # if set, one process stands in for this pipeline stage, on fake tensors
+    even_routing: bool = True  # a randomly initialised router may favour a few experts, unlike a trained one
+    shortened_to: tuple[int, int] | None = None  # the micro-batches of two short steps from which to extrapolate
+    trace_stage: int | None = None  # if set, one process traces this pipeline stage on fake tensors
     generation: Generation | None = None  # if set, a step generates a batch
 
 
 @dataclass(frozen=True, kw_only=True)
 class RankReport:
-    __pydantic_config__ = ConfigDict(ser_json_inf_nan="constants")  # or a loss of NaN would arrive as none
+    __pydantic_config__ = ConfigDict(ser_json_inf_nan="constants")  # otherwise a NaN loss would arrive as None
 
     version: Literal[1] = 1
     status: Status
     message: str = ""
     cause: Cause | None = None
-    finished_at: float = 0.0  # among failures, the earliest is the cause and the rest are its echoes
-    layout: Layout | None = None  # as it really ran
+    finished_at: float = 0.0  # the earliest failure is the root cause, and later ones are its consequences
+    layout: Layout | None = None  # the layout that actually ran
     steps: tuple[Step, ...] = ()
     allocated_bytes: int | None = None
     device_bytes: int | None = None
@@ -84,7 +84,7 @@ class CalibrationSpec:
 
 @dataclass(frozen=True)
 class Rates:
-    """What one device reached. A lone device has no links."""
+    """The rates that were measured on one device. The link's are None if there is only one device."""
 
     tflops: float
     memory_gb_per_s: float
@@ -102,7 +102,7 @@ class InspectionSpec:
 @dataclass(frozen=True, kw_only=True)
 class InspectionReport:
     model: _SentModel | None = None
-    problem: str = ""  # why there is none
+    problem: str = ""  # why `model` is None
 
 
 def report_file(folder: Path, rank: int) -> Path:

@@ -1,4 +1,4 @@
-"""The user's own part of a launch: their command and config, where their trainer lies, and what it prints."""
+"""The user's part of a launch: their command and config, where their trainer is installed, and its log format."""
 
 import re
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # the doctor's probe imports this file in containers that hav
 
 
 class Version(NamedTuple):
-    """Of a trainer. Its patch releases take the same launch files."""
+    """The version of a trainer or library. The patch number is dropped, since it does not affect launch files."""
 
     major: int
     minor: int
@@ -31,9 +31,9 @@ class Version(NamedTuple):
 class Installation:
     """A trainer's package, in the Python environment that will run it."""
 
-    version: str  # in full
+    version: str  # the full version string
     packages: Path  # the folder that it is imported from
-    torch: Version | None = None  # of the same environment
+    torch: Version | None = None  # torch's version in the same environment
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ class LogFormat:
     peak_memory: str
     layout: str
     loss: str = ""
-    has_own_loss: bool = False  # the user chose that pattern
+    has_own_loss: bool = False  # the user set the loss pattern
 
     @property
     def identity(self) -> dict[str, str]:
-        """The first release read no loss, and its trials stay valid under the shipped patterns for one."""
+        """The patterns that identify a trial. Default loss patterns are left out, as the first release had none."""
         released = {"step_time": self.step_time, "peak_memory": self.peak_memory, "layout": self.layout}
         return released | ({"loss": self.loss} if self.has_own_loss else {})
 
@@ -57,16 +57,17 @@ class LogFormat:
 class Recipe:
     trainer: str  # its name in trainers/registry.py
     command: tuple[str, ...] = ()
-    setup: tuple[str, ...] = ()  # lines of shell that come before it in the user's script
-    baseline: "Layout | None" = None  # that the command has as it stands
-    config: str | None = None  # the file's text
-    filed_options: tuple[tuple[str, str], ...] = ()  # of the YAML that a TRL script is given with --config
-    path: Path | None = None  # of the trainer's checkout
-    home: Path | None = None  # of its launch files, where they name each other
-    version: Version | None = None  # as stated or found; None is the one that its trainer assumes
-    installation: Installation | None = None  # looked for only where there is no checkout
-    knobs: frozenset[str] = frozenset()  # what a command of no known trainer can be told
+    setup: tuple[str, ...] = ()  # the shell lines that come before the command in the user's script
+    baseline: "Layout | None" = None  # the layout that the command has before any change
+    config: str | None = None  # the text of the user's config file
+    filed_options: tuple[tuple[str, str], ...] = ()  # the options in the YAML file that a TRL script gets with --config
+    path: Path | None = None  # the trainer's checkout
+    home: Path | None = None  # the folder of the launch files, for files that refer to each other
+    version: Version | None = None  # as set or detected; None means the trainer's default version
+    installation: Installation | None = None  # only looked up when there is no checkout
+    knobs: frozenset[str] = frozenset()  # the knobs that a custom command accepts
     extra_knobs: tuple[ExtraKnob, ...] = ()
     python: str = "python"
-    has_pipeline_script: bool = False  # the user will write one, where a pipeline needs that
+    has_pipeline_script: bool = False  # the user will provide a script, for trainers whose pipeline needs one
+    load_generator: tuple[str, ...] = ()  # the command of `vllm bench serve`, for a server under traffic
     log_format: LogFormat = LogFormat("", "", "")

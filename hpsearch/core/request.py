@@ -1,4 +1,4 @@
-"""The parts of a request that say how to search, validated."""
+"""The validated settings that control how a search runs."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,8 +14,8 @@ StrategyName = Literal["guided", "grid", "tpe"]
 class TrialSettings:
     mode: Mode = "auto"
     max_steps: int = 50
-    max_minutes: float | None = None  # None follows the predicted step time
-    stall_seconds: float | None = None  # likewise
+    max_minutes: float | None = None  # None derives it from the predicted step time
+    stall_seconds: float | None = None  # None derives it from the predicted step time
     tolerance: float = 0.02
     compile: bool = False
     retry_failed: bool = False
@@ -33,13 +33,13 @@ class SearchLimits:
 class Tracker:
     name: Literal["wandb", "mlflow"]
     project: str
-    environment: dict[str, str] = field(repr=False)  # for its client, and may hold a key
+    environment: dict[str, str] = field(repr=False)  # for the tracker's client; it may contain an API key
 
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
-    """For hardware that is this very machine, whose rates can be measured."""
+    """Settings for measuring the hardware's rates, when the target hardware is this machine."""
 
-    folder: Path  # where they are kept
+    folder: Path  # where the measured rates are stored
     machine: Machine
-    fixed_keys: frozenset[str]  # set by the user, so no measurement replaces them
+    fixed_keys: frozenset[str]  # keys that the user set, which no measurement replaces

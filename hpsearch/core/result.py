@@ -1,4 +1,4 @@
-"""The rows of the output files."""
+"""The types behind the rows of the output files."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from functools import cached_property
 from hpsearch.core.estimate import Estimate
 from hpsearch.core.layout import Layout
 from hpsearch.core.objective import Objective
-from hpsearch.core.observed import Outlook
+from hpsearch.core.observed import Posterior
+from hpsearch.core.traffic import Service
 from hpsearch.core.trial import Outcome, Source, Status
 from hpsearch.core.units import readable
 
@@ -24,28 +25,29 @@ class Candidate:
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """The trials of one layout, judged."""
+    """The verdict on one layout, from all of its trials."""
 
     layout: Layout
     source: Source
     status: Status
     message: str
-    step_time: float | None  # measured if the source is, else modelled
+    step_time: float | None  # measured if the source is `measured`, and otherwise estimated
     time_error: float = 0.0  # the standard error of a measured time
-    error_bar: float | None = None  # half of its 95% interval, once some layout has run twice
-    runs: int = 1  # that its time comes from
-    trials: int = 1  # with those that crashed, or were too short or disturbed
+    error_bar: float | None = None  # half the width of the 95% interval; None until some layout has run twice
+    runs: int = 1  # the runs that the step time is based on
+    trials: int = 1  # all runs, including any that crashed, were too short or were disturbed
     crashes: int = 0
-    is_confirmed: bool = False  # by at least two runs of whole steps, one of them long
-    least_cost: float = 0.0  # that it is ranked by, where its time is really another layout's
-    peak_bytes: float | None  # all that the fullest device must hold
+    is_confirmed: bool = False  # it has at least two runs of whole steps, and one of them was long
+    least_cost: float = 0.0  # a floor on its cost for ranking, used when the trainer ignored a knob
+    peak_bytes: float | None  # the peak memory of the fullest GPU
     outcome: Outcome
     estimate: Estimate
-    outlook: Outlook | None = None  # of a prediction that has learnt from the user's own runs
+    posterior: Posterior | None = None  # set for a prediction, and informed by any observed runs
+    service: Service | None = None  # the measured latencies and throughput under traffic
 
     @property
     def seconds(self) -> float:
-        """Its step time, where it is known to have one."""
+        """The step time, for callers that know that there is one."""
         assert self.step_time is not None
         return self.step_time
 
@@ -53,22 +55,22 @@ class Result:
         return max(objective.cost(self.layout, self.step_time or 0), self.least_cost)
 
     def ties_with(self, other: "Result", objective: Objective) -> bool:
-        """Whether the difference between their costs lies within its error bar."""
-        errors = (objective.cost(result.layout, result.error_bar or 0) for result in (self, other))
+        """Whether the difference between the two costs is within its error bar."""
+        errors = (objective.error(result.layout, result.error_bar or 0) for result in (self, other))
         return abs(self.cost(objective) - other.cost(objective)) <= math.hypot(*errors)
 
     def is_near(self, seconds: float) -> bool:
-        """Whether noise could put its time on either side of a limit."""
+        """Whether noise could put the step time on either side of a limit of `seconds`."""
         return abs(self.seconds - seconds) < (self.error_bar or 2 * self.time_error)
 
 
 @dataclass(frozen=True)
 class Untried:
-    """A kind of layout that no trial has timed. Both figures are shares of row 1's cost."""
+    """A kind of layout that no trial has timed. Both figures are fractions of the winner's cost."""
 
     kind: str
-    expected_loss: float  # of the best of its kind
-    possible_gain: float  # if the cost model is wrong about it
+    expected_loss: float  # how much worse the best layout of this kind is expected to be
+    possible_gain: float  # how much better it could be if the cost model is wrong about this kind
 
 
 @dataclass(frozen=True)
@@ -76,14 +78,14 @@ class Ranking:
     source: Source
     objective: Objective
     ranked: tuple[Result, ...]  # the best first
-    late: tuple[Result, ...]  # they ran, but missed the objective's limit; the closest first
+    late: tuple[Result, ...]  # results that ran but missed the objective's limit, the closest first
     failed: tuple[Result, ...]
     warnings: tuple[str, ...] = ()
-    variants: frozenset[Layout] = frozenset()  # that the terminal leaves out, to make room for other choices
+    variants: frozenset[Layout] = frozenset()  # close variants that the terminal omits, to show more distinct layouts
 
     @property
     def rows(self) -> list[tuple[int | None, Result]]:
-        """Those of the summary, each with its rank if it has one."""
+        """The rows of the summary, each with its rank, or with None if it missed the limit."""
         return [*enumerate(self.ranked, 1), *((None, result) for result in self.late)]
 
     def of(self, layout: Layout | None) -> Result | None:
@@ -94,7 +96,7 @@ class Ranking:
 
     @cached_property
     def frontier(self) -> set[Layout]:
-        """Those that no other row beats in both time and cost."""
+        """The Pareto frontier: the layouts that no other row beats in both time and cost."""
         frontier, least = set(), math.inf
         for result in sorted((*self.ranked, *self.late), key=lambda one: (one.seconds, one.cost(self.objective))):
             if result.cost(self.objective) < least:

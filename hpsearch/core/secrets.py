@@ -9,7 +9,7 @@ from hpsearch.core.errors import InputError
 from hpsearch.core.files import writing
 
 _VARIABLE = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD|PASSWD)$", re.IGNORECASE)
-# Narrower, since trainers have options such as --eos-token and --json-key.
+# This is narrower than _VARIABLE, since trainers have harmless options such as --eos-token and --json-key.
 _OPTION = r"(?:api|access|secret|wandb)[-_]?key|(?:hf|hub|auth|access|api|github|session)[-_]token|secret|password"
 _VALUE = r"[\"']?[\w+][\w+/=-]{7,}"
 _GIVEN_A_VALUE = re.compile(
@@ -28,20 +28,20 @@ def is_secret(variable: str) -> bool:
 
 
 def secret_values(given: Mapping[str, str]) -> list[str]:
-    """Of these variables, and of the environment's. A path to a key is not one."""
+    """The values of the secret variables in `given` and in the environment. A path to a key file is not a secret."""
     values = [value for name, value in (*os.environ.items(), *given.items()) if is_secret(name)]
     return [value for value in values if len(value) >= _SHORTEST and not value.startswith("/")]
 
 
 def find_secret(text: str, values: Iterable[str]) -> str | None:
-    """Describes the first one in a text, without repeating it."""
+    """Describes the first secret in a text without quoting it, or returns None if there is none."""
     if match := _GIVEN_A_VALUE.search(text):
         return f"a value for {match['name']}"
     return "a key or token" if _KNOWN_SHAPE.search(text) or any(value in text for value in values) else None
 
 
 def mask_in_file(path: Path, values: Iterable[str]) -> None:
-    """In place and a piece at a time, since a log can be larger than memory."""
+    """Overwrites secrets with asterisks, in place and in chunks, since a log can be larger than memory."""
     secrets = [value.encode() for value in values]
     if not secrets:
         return
@@ -59,6 +59,7 @@ def mask_in_file(path: Path, values: Iterable[str]) -> None:
 def refuse_secrets(key: str, words: Iterable[object], secrets: Mapping[str, str]) -> None:
     if found := find_secret(" ".join(map(str, words)), secret_values(secrets)):
         raise InputError(
-            f"{key} holds {found}, and would be written to scripts and results. "
-            "Export it, or put it in cluster.environment, and let the trainer read it from there."
+            f"{key} holds {found}, which would be written to scripts and results. "
+            "Export it as an environment variable or put it in cluster.environment, and let the trainer read it "
+            "from there."
         )

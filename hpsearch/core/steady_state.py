@@ -1,4 +1,4 @@
-"""Which of a run's step times stand for a long job: those after warm-up, with their share of any regular stalls."""
+"""Selects the step times that represent a long job: those after warm-up, with a fair share of periodic stalls."""
 
 import math
 import statistics
@@ -7,10 +7,10 @@ from itertools import pairwise
 
 _STILL_WARMING = 1.1  # a leading step this much slower than those after it is warm-up
 _FEWEST_FOR_A_TREND = 12
-_WINDOW = 5  # its median ignores a stall or two
+_WINDOW = 5  # a median over this many steps ignores one or two stalls
 _SAME_LEVEL = 0.01
 _STALL = 1.25
-_CLOSE_ENOUGH = 0.02  # for the start of a run to stand in for the whole
+_CLOSE_ENOUGH = 0.02  # how closely the start of a run must match the mean of the whole run
 _MOST_PREFIXES = 50
 
 
@@ -19,7 +19,7 @@ def steady(times: Sequence[float]) -> list[float]:
 
 
 def after_warm_up(times: Sequence[float]) -> list[float]:
-    """From where the run reaches the level at which it ends. A card that throttles comes to that level from below."""
+    """The times from where the run reaches its final speed. A GPU that throttles starts out faster than that."""
     start = 0
     if _can_show_a_trend(times):
         level = statistics.median(times[-max(len(times) // 5, _WINDOW) :])
@@ -38,7 +38,7 @@ def after_warm_up(times: Sequence[float]) -> list[float]:
 
 
 def steps_needed(times: Sequence[float]) -> int:
-    """The fewest of these with which a run, stopped there or at any later step, would have shown the same mean."""
+    """The fewest steps after which stopping the run at any point would have given about the same mean."""
     mean, noise = statistics.fmean(steady(times)), _noise(times)
     stride = math.ceil(len(times) / _MOST_PREFIXES)
     for count in range(len(times) - stride, 1, -stride):
@@ -49,7 +49,7 @@ def steps_needed(times: Sequence[float]) -> int:
 
 
 def _whole_periods(times: list[float]) -> list[float]:
-    """Where a stall comes every so many steps, part of a period would count it too often or too seldom."""
+    """Trims the times to whole periods of a regular stall, since a partial period would bias the mean."""
     if not _can_show_a_trend(times):
         return times
     least = statistics.median(times) * (_STALL + 3 * _noise(times))
@@ -61,11 +61,11 @@ def _whole_periods(times: list[float]) -> list[float]:
 
 
 def _can_show_a_trend(times: Sequence[float]) -> bool:
-    """Slices also time differences between two steps, which noise can make negative."""
+    """Needs enough positive times. A single-GPU profile also times differences, which noise can make negative."""
     return len(times) >= _FEWEST_FOR_A_TREND and min(times) > 0
 
 
 def _noise(times: Sequence[float]) -> float:
-    """The relative standard deviation of a step. It comes from neighbours, so trends and stalls add little."""
+    """The relative standard deviation of a step. It compares neighbouring steps, so trends and stalls add little."""
     changes = [abs(math.log(later / earlier)) for earlier, later in pairwise(times)]
     return 1.05 * statistics.median(changes) if changes else 0.0

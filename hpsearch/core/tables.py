@@ -9,10 +9,10 @@ from hpsearch.core.operations import Exchange, Matmul, Operation, Pointwise, Sli
 
 @dataclass(frozen=True, kw_only=True)
 class Table(Block):
-    """A block with a row for each word, split over the tensor-parallel ranks."""
+    """A block with one row for each vocabulary entry, split over the tensor-parallel ranks."""
 
     vocab: int
-    width: int | None = None  # of a row, where that is not the hidden size
+    width: int | None = None  # the width of a row, if it differs from the hidden size
 
     def rows(self, part: Slice) -> int:
         multiple = part.profile.vocab_multiple
@@ -24,10 +24,10 @@ class Table(Block):
 
 @dataclass(frozen=True, kw_only=True)
 class Embedding(Table):
-    scale: float = 1  # multiplies the words that it looks up
+    scale: float = 1  # multiplies the embeddings after the lookup
     positions: int = 0  # rows of a learned position table
     position_offset: int = 0  # the row of the first position
-    max_positions: int | None = None  # the longest sequence that it is made for, where that is stated
+    max_positions: int | None = None  # the longest sequence that the model supports, if its config says
 
     def parameters(self, part: Slice) -> float:
         return super().parameters(part) + self.positions * self.hidden / part.tp
@@ -56,7 +56,7 @@ class Head(Table):
         return self.shared_parameters(part) + self.bias * self.rows(part)
 
     def shared_parameters(self, part: Slice) -> float:
-        """What a tied embedding has in common with it."""
+        """The parameters that the head shares with a tied embedding."""
         return super().parameters(part)
 
     def logits(self, part: Slice) -> float:

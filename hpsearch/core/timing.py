@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from hpsearch.core.steady_state import steady
 
-FEWEST_TIMED_STEPS = 2  # below this there is no spread, so nothing to trust
+FEWEST_TIMED_STEPS = 2  # fewer steps give no standard deviation
 _ENOUGH_TIMED_STEPS = 5
 _STILL_FALLING = 1.1
 _MOST_WARM_UP_STEPS = 8
@@ -17,9 +17,9 @@ _MOST_WARM_UP_STEPS = 8
 class Step:
     seconds: float
     applied: bool = True  # false when a loss scaler skipped the optimizer
-    first_token: float | None = None  # where a step is the generation of a batch: the seconds until then
+    first_token: float | None = None  # for inference, the seconds until the batch's first token
     loss: float | None = None
-    memory_bytes: float | None = None  # the trainer's reading at this step, of whichever kind it gives
+    memory_bytes: float | None = None  # the memory that the trainer reported at this step, allocated or reserved
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ class Budget:
     max_steps: int
     max_seconds: float
     tolerance: float = 0.02  # the relative standard error at which more steps would add little
-    prune_above: float | None = None  # seconds that no settled step may exceed, if the trial is to go on
-    min_steps: int = 0  # before which only the time limit ends the trial
+    prune_above: float | None = None  # the trial stops early if every step after warm-up takes more seconds than this
+    min_steps: int = 0  # until this many steps have run, only the time limit ends the trial
 
 
 def applied_times(steps: Sequence[Step]) -> list[float]:
-    """Of the real optimizer steps but the first, which is never typical."""
+    """The times of the steps that updated the weights, except the first, which is never typical."""
     return [step.seconds for step in steps if step.applied][1:]
 
 
@@ -41,7 +41,7 @@ def settled(steps: Sequence[Step]) -> list[float]:
 
 
 def has_diverged(steps: Sequence[Step]) -> bool:
-    """A loss scaler may skip a step whose loss overflowed, and recover. A step that was applied has done its harm."""
+    """Whether a step with a non-finite loss updated the weights. A loss scaler may skip such a step and recover."""
     return any(step.applied and is_nan(step) for step in steps)
 
 
@@ -62,7 +62,7 @@ def is_behind(times: Sequence[float], budget: Budget) -> bool:
 
 
 def extrapolated(steps: Mapping[int, Step], micro_batches: int) -> Step:
-    """From two steps of different lengths: a step costs a fixed part, and the same again for each micro-batch."""
+    """Extrapolates from two shortened steps, assuming a fixed cost plus a constant cost per micro-batch."""
     (few, short), (more, longer) = sorted(steps.items())
     each = max(longer.seconds - short.seconds, 0) / (more - few)
     seconds = longer.seconds + (micro_batches - more) * each
@@ -70,7 +70,7 @@ def extrapolated(steps: Mapping[int, Step], micro_batches: int) -> Step:
 
 
 def warm_up(run_step: Callable[[], Step], first: Step) -> Step:
-    """Runs steps until one is a real one and no faster than the one before, and returns it."""
+    """Runs steps until one updates the weights and is not much faster than the one before. Returns that step."""
     previous = first
     for _ in range(_MOST_WARM_UP_STEPS):
         step = run_step()
@@ -81,9 +81,9 @@ def warm_up(run_step: Callable[[], Step], first: Step) -> Step:
 
 
 def time_steps(run_step: Callable[[], Step], budget: Budget, done: Sequence[Step] = ()) -> list[Step]:
-    """Runs steps until their time is known well, or the budget is spent.
+    """Runs steps until the step time is known precisely enough, or the budget is spent.
 
-    It decides from the steps alone, never from a clock, so ranks that agree on the steps stop together.
+    The decision uses only the steps and never a clock, so ranks that agree on the steps stop together.
     """
     steps = list(done)
     while not is_enough(steps, budget):

@@ -1,4 +1,4 @@
-"""What the ranks of a trial on Accelerate or DeepSpeed are told."""
+"""The specification that is sent to the ranks of a trial on Accelerate or DeepSpeed."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -12,5 +12,5 @@ class TuningSpec:
     version: Literal[1] = 1
     trial: TrialSpec
     finetuning: Finetuning
-    arguments: tuple[str, ...]  # for the Trainer, as the launch file has them
+    arguments: tuple[str, ...]  # the Trainer's arguments, as in the launch file
     deepspeed_config: str | None = None  # a path

@@ -9,7 +9,7 @@ GIB = 2**30
 
 Precision = Literal["fp32", "fp16", "bf16", "fp8", "mxfp8", "nvfp4"]
 
-# These quantise only the inputs of linear layers, to so many bytes with their scales. All else is in bf16.
+# These precisions quantise only the inputs of linear layers, to this many bytes with scales. The rest is in bf16.
 QUANTIZED_BYTES: dict[Precision, float] = {"fp8": 1, "mxfp8": 1 + 1 / 32, "nvfp4": 0.5 + 1 / 16}
 ELEMENT_BYTES: dict[Precision, int] = {"fp32": 4, "fp16": 2, "bf16": 2, **dict.fromkeys(QUANTIZED_BYTES, 2)}
 DTYPE_NAMES: dict[Precision, str] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}  # torch's
@@ -28,7 +28,7 @@ def in_ms(seconds: float | None) -> float | None:
 
 
 def readable(size: float) -> str:
-    """A size in bytes, for a message."""
+    """Formats a size in bytes for a message."""
     return f"{size / GIB:,.1f} GiB" if size >= GIB else f"{size / 2**20:,.1f} MiB"
 
 
@@ -43,7 +43,10 @@ def divisors(number: int) -> list[int]:
 
 
 def in_seconds(duration: str) -> float:
-    """Of minutes[:seconds], hours:minutes:seconds or days-hours[:minutes[:seconds]]. UNLIMITED and INVALID give 0."""
+    """Parses Slurm's minutes[:seconds], hours:minutes:seconds or days-hours[:minutes[:seconds]].
+
+    UNLIMITED and INVALID give 0.
+    """
     parts = re.findall(r"\d+", duration)
     units = (86400, 3600, 60, 1)[0 if "-" in duration else 1 if len(parts) == 3 else 2 :]
     return sum(int(part) * unit for part, unit in zip(parts, units, strict=False))

@@ -1,12 +1,13 @@
-"""PyYAML's loader, set so that values stay the text that was typed: it would make 1800 of 0:30:00, and 0.2 of 0.20."""
+"""A YAML loader that keeps values as the text that was typed. PyYAML would read 0:30:00 as 1800, and 0.20 as 0.2."""
 
 import re
 from typing import Any, ClassVar
 
 import yaml
 
-_MOST_VALUES = 100_000  # with aliases written out
-# Text in another code page comes as these, which PyYAML refuses even in a comment. It is shown private characters.
+_MOST_VALUES = 100_000  # after aliases are expanded
+# Text in another code page decodes to these characters, which PyYAML rejects even in a comment. They are swapped for
+# private-use characters during parsing.
 _UNPRINTABLE = (*range(0x80, 0xA0), 0xFFFE, 0xFFFF)
 _HIDE = {code: 0x10F000 + index for index, code in enumerate(_UNPRINTABLE)}
 _RESTORE = {private: code for code, private in _HIDE.items()}
@@ -36,7 +37,7 @@ class _TextLoader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignor
         return super().construct_object(node, deep)
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
-        """PyYAML would silently keep the last of two equal keys."""
+        """Rejects duplicate keys, of which PyYAML would silently keep the last."""
         if node not in self._checked:  # once `<<` is merged in, keys may repeat
             self._checked.add(node)
             names = set()

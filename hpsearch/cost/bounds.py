@@ -1,8 +1,8 @@
-"""Lower bounds on time and memory, which let a large plan skip layouts without costing them.
+"""Lower bounds on time and memory, which let a large plan skip layouts without estimating them.
 
-They hold for every value of the knobs that are `bounded`. A knob that arranges the GPUs,
-or that the blocks see, reaches them through the same pieces as it reaches the cost. Any other may be a new schedule or
-a way to move tensors off the device, so a layout that uses one is bounded by nothing but the work that it has to do.
+The bounds hold for every value of the `bounded` knobs. A knob that arranges the GPUs, or that the blocks see, affects
+the bounds through the same pieces as it affects the estimate. Any other knob may be a new schedule or a way to offload
+tensors, so a layout that uses one is bounded only by the computation that it has to do.
 """
 
 import math
@@ -21,7 +21,7 @@ from hpsearch.cost.pieces import OF_A_SLICE, Pieces
 from hpsearch.cost.stages import CHUNKS_WITHOUT_LAYERS, Stage, Stages, fewest_on_first_stage
 from hpsearch.cost.time import StepClock
 
-_ROUNDING = 1 - 1e-9  # keeps a bound that is exact below a cost that was summed in another order
+_ROUNDING = 1 - 1e-9  # keeps an exact bound below an estimate that was summed in a different order
 _KNOWN = {*OF_A_SLICE, *(name for name, knob in KNOBS.items() if knob.bounded or knob.is_parallelism or knob.tunes)}
 _UNKNOWN = [name for name in KNOBS if name not in _KNOWN]
 _unknown_values = attrgetter(*_UNKNOWN)
@@ -42,7 +42,7 @@ class Bounds:
         applies: Callable[[Layout], bool] = lambda layout: True,
         is_modelled: bool = True,
     ) -> None:
-        """Where `applies` is false, another model gives the cost, and the bounds are 0."""
+        """Where `applies` is false, another cost model gives the estimate, and the bounds are 0."""
         self._is_modelled = is_modelled
         self._job, self._profile, self._clock, self._pieces, self._applies = job, profile, clock, pieces, applies
         self._stages, self._context = stages, job.hardware.device.context_gib * GIB
@@ -55,7 +55,10 @@ class Bounds:
     def least_work(
         self, branch: Layout, limit: float, recomputing: Callable[[], Iterable[Layout]]
     ) -> Callable[[int], Work | None]:
-        """By micro-batch size. `recomputing` gives it as tuned for whole layers, and then with each set of modules."""
+        """Returns a function from a micro-batch size to a lower bound on the branch's work.
+
+        `recomputing` returns the branch tuned for checkpointed layers, and then with each set of recomputed modules.
+        """
         if not self._applies(branch) or not self._is_modelled:
             return lambda mbs: _NO_WORK
         plain, room = self._outline(branch), math.inf
@@ -66,18 +69,18 @@ class Bounds:
         return LeastWork(plain, lambda: [*map(self._outline, recomputing())], branch.pp, sequences, room)
 
     def outlined_time(self, branch: Layout, least: Work) -> float:
-        """Seconds a step, for every layout of a branch and of those with a larger micro-batch. It costs no slice."""
+        """A bound on the step time of this branch and of those with larger micro-batches. It estimates no slice."""
         count = self._job.global_batch_size / (branch.dp * branch.mbs)
         if self._uses_unknown_knob(branch):
             return count * least.total / branch.pp
         return count * least.busiest + (least.total - least.busiest) / self._most_chunks(branch)
 
     def branch_time(self, branch: Layout, least: Work = _NO_WORK) -> float:
-        """Seconds a step, for every layout of a branch: at the interleaving that best trades bubble for sends."""
+        """A bound on the step time of a branch, at the interleaving that best trades the bubble against sends."""
         if not self._applies(branch):
             return 0.0
         pieces, pp, count = self._pieces(branch), branch.pp, branch.micro_batches(self._job.global_batch_size)
-        exchange = self._exchange(branch, pieces)  # the longest chunks hide the most of it
+        exchange = self._exchange(branch, pieces)  # the longest chunks overlap the most of it
         work = Work(*map(max, self._work(branch, pieces), least))
         if pp == 1 or count % pp or not count:  # interleaving feeds micro-batches in groups of PP
             return self._pipeline(branch, work, 1, exchange)
@@ -86,7 +89,7 @@ class Bounds:
         return self._pipeline(branch, work, max(min(best, self._most_chunks(branch)), 1), exchange)
 
     def rough_time(self, base: Layout, least: Work = _NO_WORK) -> float:
-        """For a layout at any number of checkpointed layers, however its stages are cut."""
+        """A bound on a layout's step time, for any number of checkpointed layers and any split of its stages."""
         if not self._applies(base):
             return 0.0
         pieces = self._pieces(base)
@@ -94,7 +97,7 @@ class Bounds:
         return self._pipeline(base, work, base.vp, self._exchange(base, pieces))
 
     def time(self, base: Layout, limit: float) -> float:
-        """For a layout at any number of checkpointed layers with which it stays within `limit`; infinite if none."""
+        """A bound on the step time at any checkpoint count that stays within `limit`, or infinity if none does."""
         if not self._applies(base) or self._uses_unknown_knob(base):
             return self.rough_time(base)
         pieces, cut, checkpointed = self._pieces(base), self._stages(base), self.checkpoints(base, limit)
@@ -107,12 +110,14 @@ class Bounds:
             if marked
         )
         slowest = cut.most_layers * max(layer.seconds for kind in pieces.layers for layer in kind)
-        slowest += pieces.embedding.seconds + pieces.head.seconds + 2 * base.vp * exchange  # which hides the most
-        updating = sum(self._clock.updating(base, pieces, cut, slowest))
+        slowest += pieces.embedding.seconds + pieces.head.seconds + 2 * base.vp * exchange  # a slower pace hides more
+        # DP overlap may reduce wider gradients, and so be slower than none.
+        variants = (base, base.but(dp_overlap=0)) if base.dp_overlap else (base,)
+        updating = min(sum(self._clock.updating(one, pieces, cut, slowest)) for one in variants)
         return self._pipeline(base, self._work(base, pieces, recomputing), base.vp, exchange) + _ROUNDING * updating
 
     def checkpoints(self, base: Layout, limit: float) -> float:
-        """With fewer checkpointed layers, its first stage alone needs more than `limit`. Infinite if it always does."""
+        """A lower bound on the checkpointed layers that keep the first stage within `limit`, or infinity."""
         if (count := self._checkpoints.get(key := (_memory_key(base), limit))) is None:
             count = self._checkpoints[key] = self._fewest_checkpoints(base, limit)
         return count
@@ -122,7 +127,7 @@ class Bounds:
             return 0
         pieces, first = self._pieces(base), self._stages(base).each[0]
         room = limit / _ROUNDING - self._context - lasting_bytes(self._job, self._profile, base, pieces, first)
-        room /= min(base.pp, base.micro_batches(self._job.global_batch_size))  # which are in flight in each chunk
+        room /= min(base.pp, base.micro_batches(self._job.global_batch_size))  # the micro-batches in flight
         excess = sum(count * pieces.layers[kind][0].saved for kind, _, count in first.tally()) - room
         if excess <= 0:
             return 0
@@ -130,13 +135,13 @@ class Bounds:
         return math.ceil(excess / freed / base.vp) if excess <= first.layers * freed else math.inf
 
     def memory(self, branch: Layout) -> float:
-        """Bytes on the fullest device, for every layout of a branch."""
+        """A bound on the fullest GPU's bytes, for every layout of a branch."""
         if not self._applies(branch) or self._uses_unknown_knob(branch):
             return 0.0
         job, profile, pieces, pp = self._job, self._profile, self._pieces(branch), branch.pp
         state = self._state_of_a_layer(branch, pieces)
         saved = min(layer.saved for kind in pieces.layers for layer in kind)
-        if pp > 1 and profile.cuts_stages_by_cost:  # a stage whose last chunk is empty is not costed with activations
+        if pp > 1 and profile.cuts_stages_by_cost:  # a stage whose last chunk is empty is estimated without activations
             return self._context + _ROUNDING * state * self._layers / pp
         # A layer on the k-th stage from the end holds `state + k * saved`, until k reaches the micro-batches. The best
         # cut gives all stages equal bytes: the layers over the sum of the reciprocals, which an integral bounds.
@@ -153,7 +158,7 @@ class Bounds:
         return outline
 
     def _state_of_a_layer(self, branch: Layout, pieces: Pieces) -> float:
-        """The bytes that last, of the smallest layer under the highest ZeRO stage."""
+        """The persistent bytes of the smallest layer, under the highest ZeRO stage."""
         job, profile = self._job, self._profile
         stages = (stage for stage in profile.zero_stages if branch.pp == 1 or stage in profile.pipeline_zero_stages)
         sharded = branch.but(zero_stage=max(stages, default=0))

@@ -1,4 +1,4 @@
-"""How long ranks take to talk, from where they sit and how much they say."""
+"""Estimates communication time from the ranks' placement and the size of their messages."""
 
 import math
 from functools import lru_cache
@@ -11,26 +11,26 @@ _PIPELINE_FILL = 0.7  # matches published all-reduces from 1 MiB to 1 GiB on H20
 
 
 class Fabric:
-    """A group talks over the innermost tier that holds it, and over the network once it leaves a scale-up domain."""
+    """A group communicates over the innermost tier that contains it, or the network if it spans scale-up domains."""
 
     def __init__(self, hardware: Hardware, profile: Profile) -> None:
         *self._bridges, self._domain, self._network = hardware.tiers
-        # Bytes a second. All ranks that share a network card talk at the same moment, so each gets an equal share.
+        # In bytes per second. Ranks that share a network card send at the same time, so each gets an equal share.
         self._network_per_rank = self._network.bytes_per_s * profile.network_speed / self._network.shared_by
         self._device, self._is_gloo = hardware.device, hardware.device.kind == "cpu"
-        self.collective = lru_cache(maxsize=4096)(self._collective)  # the layouts of a plan ask for the same few
+        self.collective = lru_cache(maxsize=4096)(self._collective)  # a plan's layouts repeat the same few
 
     def _collective(self, kind: Collective, size: float, ranks: int, stride: int, messages: float = 1) -> float:
         """Seconds for a tensor of `size` bytes, among `ranks` ranks that lie `stride` apart."""
         if ranks == 1:
             return 0.0
         if self._is_gloo and kind == "reduce_scatter":
-            kind = "all_reduce"  # which is how gloo does it
+            kind = "all_reduce"  # gloo implements it this way
         together, link = self._ranks_per_domain(ranks, stride), self._link(ranks * stride)
         if kind == "all_to_all":
             return self._all_to_all(size, ranks, together, link)
         domains = math.ceil(ranks / together)
-        # A ring passes every byte over every link. One ring for each rank in the domain spreads them over its cards.
+        # A ring passes every byte over every link. With one ring for each rank in a domain, all its NICs are used.
         seconds = size * (ranks - 1) / ranks / link.among(together)
         if domains > 1:
             parts = domains if kind == "all_reduce" else ranks  # a tree reduces locally first
@@ -44,14 +44,14 @@ class Fabric:
         return (seconds + latency + filling) * (2 if kind == "all_reduce" else 1)
 
     def send(self, size: float, ranks: int, stride: int) -> float:
-        """Seconds between neighbours in a chain of `ranks`, on its slowest link."""
+        """The seconds to send to a neighbour in a chain of `ranks` ranks, over the chain's slowest link."""
         if self._ranks_per_domain(ranks, stride) == ranks:
             link = self._link(ranks * stride)
             return link.latency_us * 1e-6 + size / link.among(2)
         return self._network.latency_us * 1e-6 + size / self._network_per_rank
 
     def dispatch(self, tokens: Dispatch, ranks: int, stride: int, is_flex: bool) -> float:
-        """Seconds to take tokens to their experts. DeepEP and HybridEP send a token once to each domain and rank."""
+        """The seconds to send tokens to their experts. DeepEP and HybridEP send a token once per domain and rank."""
         if ranks == 1:
             return 0.0
         together, link = self._ranks_per_domain(ranks, stride), self._link(ranks * stride)
@@ -59,7 +59,7 @@ class Fabric:
             return self._all_to_all(tokens.size * tokens.copies, ranks, together, link)
 
         def reached(places: float) -> float:
-            """How many of so many places, other than its own, get a token."""
+            """How many of `places` destinations a token is expected to reach, apart from its own."""
             open_to_it = max(places * tokens.reach, 1)
             return float(open_to_it * (1 - (1 - 1 / open_to_it) ** tokens.copies) * (1 - 1 / places))
 
@@ -69,7 +69,7 @@ class Fabric:
         return tokens.size * max(near, far) + latency
 
     def _all_to_all(self, size: float, ranks: int, together: int, link: Tier) -> float:
-        """Each rank sends an equal share of its `size` bytes straight to each other, over both kinds of link."""
+        """Each rank sends an equal share of its `size` bytes directly to every other rank, over both kinds of link."""
         near, far = together - 1, ranks - together
         nearby = link.among(together) * self._device.all_to_all_efficiency
         seconds = size / ranks * max(near / nearby, far / self._network_per_rank)
@@ -77,7 +77,7 @@ class Fabric:
         return seconds + latency + _PIPELINE_FILL * math.sqrt(seconds * latency)
 
     def _link(self, span: int) -> Tier:
-        """What a group that lies within so many neighbouring GPUs talks over, inside a domain."""
+        """The tier that a group of `span` neighbouring GPUs uses within a scale-up domain."""
         for bridge in self._bridges:
             if span <= bridge.size:
                 return bridge

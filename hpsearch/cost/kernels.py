@@ -1,4 +1,4 @@
-"""How long one rank takes over the operations of some blocks."""
+"""Estimates how long one rank takes for the operations of some blocks."""
 
 import math
 from collections.abc import Iterable
@@ -22,18 +22,18 @@ from hpsearch.core.profile import Profile
 from hpsearch.core.units import ELEMENT_BYTES, unquantized
 from hpsearch.cost.collectives import Fabric
 
-_TILE = 128  # a multiprocessor works on this many rows and columns of a product at a time
-_MISALIGNED_SPEED = 0.25  # tensor cores want rows that start on 16 bytes
-_BLOCKWISE_SPEED = 0.85  # assumed: its products apply a scale to each block of 128
-_JITTER = 4  # the larger, the sharper the turn from being bound by the device to being bound by the host
-_FLASH_BACKWARD = 2.5  # it repeats one of its two products and adds four
+_TILE = 128  # a multiprocessor works on this many rows and columns of a matmul at a time
+_MISALIGNED_SPEED = 0.25  # tensor cores need rows that are aligned to 16 bytes
+_BLOCKWISE_SPEED = 0.85  # assumed; blockwise fp8 applies a scale to each block of 128
+_JITTER = 4  # a larger value makes the transition from GPU-bound to CPU-bound sharper
+_FLASH_BACKWARD = 2.5  # the backward pass repeats one of the two forward matmuls and adds four
 _FLASH_RAMP = 512  # keys per query at which flash attention runs at half its rate
 _PLAIN = Knobs()
 
 
 @dataclass
 class Pass:
-    """Seconds in one direction."""
+    """The seconds of a forward or a backward pass."""
 
     matmul: float = 0.0
     attention: float = 0.0
@@ -41,10 +41,9 @@ class Pass:
     tp_traffic: float = 0.0
     cp_traffic: float = 0.0
     ep_traffic: float = 0.0
-    launching: float = 0.0  # on the host, which runs ahead of the device for as long as it can
-    capturable: tuple[float, ...] = (0.0,) * len(
-        CUDA_GRAPHS
-    )  # the part of that which each kind of graph first captures
+    launching: float = 0.0  # on the CPU, which runs ahead of the GPU for as long as it can
+    # The launch time that each kind of CUDA graph captures, beyond what the kinds before it capture.
+    capturable: tuple[float, ...] = (0.0,) * len(CUDA_GRAPHS)
 
     @property
     def compute(self) -> float:
@@ -60,9 +59,9 @@ class Passes:
     forward: Pass
     backward: Pass
     recomputed: Pass  # during the backward pass
-    # Of the forward pass, what comes after the host has waited for the device: seconds on each of the two.
+    # The GPU and CPU seconds of the part of the forward pass that follows a synchronisation with the GPU.
     after_waiting: tuple[float, float] | None = None
-    is_whole: bool = False  # what is recomputed is the whole forward pass, whose traffic is hidden as before
+    is_whole: bool = False  # the whole forward pass is recomputed, so its communication overlaps as it did before
 
 
 class Kernels:
@@ -82,7 +81,7 @@ class Kernels:
         return self.tuned(self.untuned(operations, part), _PLAIN)
 
     def untuned(self, operations: Iterable[Operation], part: Slice) -> Passes:
-        """With no traffic hidden, and nothing captured in a graph."""
+        """The passes without any overlap of communication, and without CUDA graphs."""
         forward, backward, recomputed = all_three = Pass(), Pass(), Pass()
         level, before_waiting = LAYER_GRAPHS, None
         for operation in (*operations, Scope(FULL_GRAPH)):
@@ -101,7 +100,7 @@ class Kernels:
         return Passes(forward, backward, recomputed, after_waiting)
 
     def tuned(self, passes: Passes, knobs: Knobs) -> Passes:
-        """Under EP overlap, one micro-batch's forward pass and another's backward pass hide each other's tokens."""
+        """Applies overlaps and CUDA graphs. EP overlap hides one micro-batch's dispatch behind another's compute."""
         profile, graphs, forward, backward = self._profile, knobs.cuda_graphs, passes.forward, passes.backward
         hides_tp = max(profile.tp_overlap, knobs.tp_overlap * profile.tp_overlap_when_on)
         tokens, hides_ep = forward.ep_traffic + backward.ep_traffic, knobs.ep_overlap * profile.ep_overlap_when_on
@@ -118,7 +117,7 @@ class Kernels:
         return Passes(tuned(forward), tuned(backward), tuned(passes.recomputed, passes.is_whole), after_waiting)
 
     def host_seconds(self, passes: Passes) -> float:
-        """For which the device idles. Once the host has waited for it, the host has lost all its lead."""
+        """The seconds for which the GPU waits for the CPU. After a synchronisation, the CPU has lost its lead."""
         forward, backward, recomputed = passes.forward, passes.backward, passes.recomputed
         later = backward.device + recomputed.device, backward.launching + recomputed.launching
         if not passes.after_waiting:
@@ -127,17 +126,17 @@ class Kernels:
         return max(overall, self.waiting_for_host(*passes.after_waiting)) + self.waiting_for_host(*later)
 
     def exposed(self, traffic: float, computation: float, overlap: float) -> float:
-        """The seconds of traffic that are left once a trainer has hidden what it can. A lone core hides nothing."""
+        """The seconds of communication that remain after overlap. On CPUs, nothing overlaps."""
         return traffic - overlap * min(traffic, computation) if self._device.kind == "cuda" else traffic
 
     def waiting_for_host(self, device: float, launching: float) -> float:
-        """A GPU's host runs ahead, but not at an even pace, so near a tie each sometimes waits. A CPU is its host."""
+        """The GPU's idle time. The CPU runs ahead unevenly, so there is some even if launches are slightly faster."""
         if self._device.kind == "cpu":
             return launching
         return float((device**_JITTER + launching**_JITTER) ** (1 / _JITTER)) - device
 
     def streaming(self, size: float) -> float:
-        """Seconds to move so many bytes to or from the device's memory."""
+        """The seconds to move `size` bytes to or from GPU memory."""
         return size / self._bandwidth / self._profile.pointwise_speed
 
     def _add(self, operation: Operation, part: Slice, forward: Pass, backward: Pass) -> None:
@@ -159,7 +158,7 @@ class Kernels:
                     seconds = sum(self._fabric.collective(kind, size, ranks, stride) for kind in kinds)
                     one.tp_traffic += seconds * (axis == "tp")
                     one.cp_traffic += seconds * (axis == "cp")
-                    one.ep_traffic += seconds * (axis == "etp")  # TP overlap does not reach the experts
+                    one.ep_traffic += seconds * (axis == "etp")  # TP overlap does not apply to the experts
                     one.launching += len(kinds) * self._profile.host_us_per_collective * 1e-6
             case Dispatch():
                 seconds = self._fabric.dispatch(operation, part.ep, part.expert_tp, part.dispatcher != ALLTOALL)
@@ -182,12 +181,12 @@ class Kernels:
         else:
             forward.matmul += there
             backward.matmul += back
-        if is_frozen and product.role == "layer":  # thin products, bound by memory, beside about half of the layers
+        if is_frozen and product.role == "layer":  # memory-bound LoRA matmuls, on about half of the linear layers
             self._add(Pointwise(m * part.element_bytes / 2, (k + n, k + n), (1, 2)), part, forward, backward)
         casts = self._is_quantized(product)
-        if casts:  # inputs are cast both ways round, and the output's gradient likewise
+        if casts:  # the input and the output's gradient are each cast twice, plain and transposed
             self._add(Pointwise(m * product.batch / (1 + is_frozen), passes=(4 * k, 4 * n)), part, forward, backward)
-        if product.role == "experts":  # one call, which launches a product and a cast for each expert
+        if product.role == "experts":  # one call launches a matmul and a cast for each expert
             each = product.batch * self._profile.host_us_per_expert * 1e-6
             forward.launching += each * (1 + casts)
             backward.launching += each * (2 + casts)
@@ -203,7 +202,7 @@ class Kernels:
         rate *= self._profile.expert_speed if product.role == "experts" and product.batch > 1 else 1
         if device.kind == "cuda" and width == 2 and (product.n % 8 or product.k % 8):
             rate *= _MISALIGNED_SPEED
-        # A tile costs the same however little of it is used, and pays a fixed price to start and to store.
+        # A tile costs the same however little of it is used, and has a fixed cost to start and to store.
         rows, columns = min(_TILE, _round_up(m, 32)), min(_TILE, _round_up(n, 32))
         tiles = product.batch * math.ceil(m / rows) * math.ceil(n / columns)
         flops = self._with_last_wave(tiles) * 2 * rows * columns * (k + device.matmul_ramp)

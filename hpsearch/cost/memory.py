@@ -1,7 +1,7 @@
-"""What one pipeline stage holds at the fullest moment of a step.
+"""Estimates the peak memory of one pipeline stage during a step.
 
-Memory falls and rises in straight lines while a backward pass walks down the layers, so the peak lies at one of a
-few moments: the loss, the head, its norm, the top layer, the bottom layer, the embedding, or the step's end.
+Memory changes linearly while a backward pass moves down the layers, so the peak is at one of a few moments: the loss,
+the head, the final norm, the top layer, the bottom layer, the embedding, or the end of the step.
 """
 
 from collections.abc import Iterator
@@ -18,21 +18,21 @@ from hpsearch.cost.pieces import Pieces
 from hpsearch.cost.schedules import chunks_in_flight
 from hpsearch.cost.stages import Stage
 
-# Beside its activations, a graph of a layer keeps its input, its output and their gradients, for each micro-batch.
+# Besides activations, a layer's CUDA graph keeps its input, its output and their gradients for each micro-batch.
 _GRAPH_BOUNDARIES, _GRAPH_POOL_BYTES = 2, GIB
 
-# Bytes of weights, gradients, activations, logits and buffers. A plain tuple: a plan makes a million of them.
+# Bytes of weights, gradients, activations, logits and buffers. A plain tuple is faster, and a plan makes a million.
 _Moment = tuple[float, float, float, float, float]
 
 
 class _Backward(NamedTuple):
-    """The circumstances of one backward pass."""
+    """The state in which one backward pass runs."""
 
     activations: float  # of every micro-batch in flight when it starts
-    has_gradients: float  # the share of the parameters that have one, from an earlier micro-batch or in a buffer
-    reduces: bool = False  # copies each finished unit's gradients into a buffer, and sends that off
+    has_gradients: float  # the fraction of parameters with a gradient, from an earlier micro-batch or in a buffer
+    reduces: bool = False  # it copies each finished FSDP unit's gradients into a buffer, and reduces that buffer
     frees_weights: bool = False
-    starts_at_loss: bool = True  # on the last stage; not so for its earlier chunks
+    starts_at_loss: bool = True  # true on the last stage, except for its earlier chunks
 
 
 def gradient_bytes(job: Job, profile: Profile) -> int:
@@ -44,7 +44,7 @@ def gradient_bytes(job: Job, profile: Profile) -> int:
 
 
 def stage_parameters(job: Job, pieces: Pieces, stage: Stage) -> float:
-    """On one rank, before ZeRO shards them."""
+    """A stage's parameters on one rank, before ZeRO shards them."""
     shared = pieces.table if stage.first and stage.last and job.model.tied_embeddings else 0
     ends = stage.first * pieces.embedding.parameters + stage.last * pieces.head.parameters
     return pieces.of_stage(stage)[0] + ends - shared + pieces.borrowed_table * (stage.last and not stage.first)
@@ -55,7 +55,7 @@ def stage_expert_parameters(pieces: Pieces, stage: Stage) -> float:
 
 
 def zero_shards(layout: Layout, pieces: Pieces, stage: Stage, parameters: float) -> float:
-    """Into how many parts ZeRO cuts a stage's parameters, on average: fewer ranks have the same experts."""
+    """The mean number of shards that ZeRO splits a stage's parameters into. Experts have fewer replicas."""
     if not layout.zero_stage:
         return 1
     replicas = layout.dp * layout.cp
@@ -74,7 +74,7 @@ def stage_memory(job: Job, profile: Profile, layout: Layout, pieces: Pieces, sta
 
 
 def reserved_bytes(job: Job, profile: Profile, memory: Memory) -> float:
-    """What the allocator will report as reserved: more than it needs, for as long as the device has room."""
+    """The memory that the allocator will report as reserved. It caches more than it needs while the GPU has room."""
     lasting = memory.weights + memory.gradients + memory.optimizer
     cache = lasting * profile.allocator_cache_of_state + (memory.allocated - lasting) * profile.allocator_cache
     room = max(job.hardware.device.memory_bytes - memory.total, 0)
@@ -82,7 +82,7 @@ def reserved_bytes(job: Job, profile: Profile, memory: Memory) -> float:
 
 
 def lasting_bytes(job: Job, profile: Profile, layout: Layout, pieces: Pieces, stage: Stage) -> float:
-    """What a stage holds at the start of every backward pass, beside its activations."""
+    """The bytes that a stage holds at the start of every backward pass, apart from activations."""
     parameters = stage_parameters(job, pieces, stage)
     shards, zero = zero_shards(layout, pieces, stage, parameters), layout.zero_stage
     gradient = gradient_bytes(job, profile) / (shards if zero >= 2 else 1) if profile.gradient_buffers else 0
@@ -91,14 +91,14 @@ def lasting_bytes(job: Job, profile: Profile, layout: Layout, pieces: Pieces, st
 
 
 def _optimizer_bytes(job: Job, profile: Profile, layout: Layout) -> int:
-    """For each parameter, with its master weight."""
+    """The optimizer's bytes per parameter, including any master weight."""
     if job.adapters_only:
         return 0
     moments = 2 * ELEMENT_BYTES[job.numerics.optimizer_precision or "fp32"]
     is_halved = profile.half_master_weights or job.numerics.is_precision_aware
     if is_halved and unquantized(job.precision) == "bf16" and layout.zero_stage < 3 and _is_sharded(layout):
         return 2 + moments
-    # Under ZeRO 3 a shard of master weights is all that lasts, so even fp32 has one.
+    # Under ZeRO 3, only a shard of master weights persists, so even fp32 training has one.
     has_master = ELEMENT_BYTES[job.precision] < 4 or profile.always_copies_weights or layout.zero_stage == 3
     return 4 * has_master + moments
 
@@ -135,13 +135,13 @@ class _Rank:
         yield self._end_of_step()
 
     def _backward_passes(self) -> list[_Backward]:
-        """Those that can be the fullest."""
+        """The backward passes in which memory can peak."""
         layout, count = self.layout, self.micro_batches
         activations = self._activations(count)
         if self.profile.gradient_buffers:
             return [_Backward(activations, has_gradients=True, reduces=layout.zero_stage >= 2)]
-        if layout.pp > 1:  # it reduces after the last of them
-            if layout.vp > 1 and count == layout.pp:  # a single round: gradients come only as activations go
+        if layout.pp > 1:  # a pipeline reduces gradients after its last backward pass
+            if layout.vp > 1 and count == layout.pp:  # in a single round, gradients appear only as activations go
                 stage, pieces = self.stage, self.pieces
                 top = pieces.parameters(stage.chunks[-1]) + stage.last * pieces.head.parameters
                 bottom = (count - 1) * self.saved[0]
@@ -171,7 +171,7 @@ class _Rank:
         return entry + waiting + self._overlapping(micro_batches)
 
     def _overlapping(self, micro_batches: int) -> float:
-        """Under EP overlap, a forward pass runs beside each backward pass: a chunk ahead, or else a layer."""
+        """The extra activations of EP overlap, whose forward pass runs one chunk or one layer ahead."""
         if not self.layout.ep_overlap or micro_batches == 1:
             return 0
         return max(self.saved) if self.layout.pp > 1 else max(plain.saved for plain, _ in self.pieces.layers)
@@ -187,16 +187,16 @@ class _Rank:
         sending = 4 * backward.reduces  # a unit's buffer lasts until the next unit is done
 
         def state(done: float, gathered: float) -> tuple[float, float]:
-            """Weights and gradients, once the backward pass is done with so many parameters."""
+            """The bytes of weights and gradients once the backward pass has finished `done` parameters."""
             held = gathered if gathers else self.parameters - done * backward.frees_weights
             return held * element + self.spare, done * after + (self.parameters - done) * before
 
         activations, done, lingering = backward.activations, 0.0, 0.0
-        # A table that both ends use is one unit, and is not done until the embedding is.
+        # A tied embedding table is one FSDP unit, which is not finished until the embedding's backward pass.
         shared = table if self.tied and (stage.last or (stage.first and layout.vp == 1)) else 0
         if stage.last and backward.starts_at_loss:
             head = pieces.head
-            # However uneven the chunks are, a loss finds a round of each earlier one waiting, and one of its own.
+            # However uneven the chunks are, the loss has `pp` micro-batches of each earlier chunk waiting, and its own.
             own = self.saved[list(stage.chunk_counts).index(run)]
             earlier = layout.pp * (sum(map(mul, stage.chunk_counts.values(), self.saved)) - own)
             at_loss = earlier + own + stage.first * pieces.embedding.saved
@@ -204,7 +204,7 @@ class _Rank:
                 at_loss = activations
             if self.all_forward_first:
                 at_loss = activations = activations - head.saved
-            # Under ZeRO 3, a head that is no unit of its own has the top layer fetched behind it already.
+            # Under ZeRO 3, if the head is not its own unit, the top layer has already been prefetched.
             yield *state(0, table + unit * self.tied), at_loss, head.saved + pieces.loss_scratch, 0
             gradient_of_logits = head.saved - pieces.logits * (self.profile.loss_saved_bytes - element)
             yield *state(0, table + unit), at_loss, gradient_of_logits, table * element + pieces.gathered
@@ -253,7 +253,7 @@ class _Rank:
             yield *state(done, 0), activations, 0, table * (sending + self._while_reducing(backward, after))
 
     def _while_reducing(self, backward: _Backward, after: float) -> float:
-        """Bytes per parameter that a unit briefly has beside its buffer and its finished gradients."""
+        """The bytes per parameter that a unit briefly needs in addition to its buffer and its finished gradients."""
         if self.profile.gradient_buffers:
             return 0
         if not backward.has_gradients:

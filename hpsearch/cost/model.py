@@ -26,14 +26,14 @@ _tuning_key = attrgetter("cuda_graphs", "tp_overlap", "ep_overlap")
 
 
 def timing_key(layout: Layout) -> tuple[int, int, int]:
-    """What decides a rank's work in one micro-batch."""
+    """The knobs that determine a rank's work in one micro-batch."""
     return layout.tp, layout.mbs, layout.ep
 
 
 class CostModel:
-    """Takes only layouts that the rules accept."""
+    """Estimates layouts, which must already have passed the planner's rules."""
 
-    _trained_share = 1.0  # of a trained layer's parameters
+    _trained_share = 1.0  # the fraction of a layer's parameters that is trained
 
     def __init__(self, job: Job, profile: Profile, timings: Timings | None = None) -> None:
         self.job, self.profile, self._timings = job, profile, timings or {}
@@ -42,7 +42,7 @@ class CostModel:
         self._pieces_by_slice: dict[object, Pieces] = {}
         self._untuned = cache(self._pieces_of)
         self._stages_by_cut: dict[object, Stages] = {}
-        # A layout that was found to fit is costed next, so the last few are kept.
+        # A layout that was found to fit is usually estimated next, so the last few are cached.
         self._recent_memories: Callable[[Layout], dict[int, Memory]] = lru_cache(maxsize=32)(lambda layout: {})
 
     def with_timings(self, timings: Timings) -> "CostModel":
@@ -69,7 +69,7 @@ class CostModel:
         return all(memory.total <= limit for _, memory in self._memories(layout))
 
     def contenders(self, layout: Layout) -> dict[int, Memory]:
-        """The memory of each stage that can be the fullest."""
+        """The memory of each stage that could need the most."""
         return dict(self._memories(layout))
 
     def _memories(self, layout: Layout) -> Iterator[tuple[int, Memory]]:
@@ -93,7 +93,7 @@ class CostModel:
         return stages
 
     def pieces(self, layout: Layout) -> Pieces:
-        """Thousands of layouts share a few dozen slices."""
+        """The costs of the model's pieces. They are cached, since thousands of layouts share a few dozen slices."""
         key = _slice_key(layout), _tuning_key(layout)
         if (pieces := self._pieces_by_slice.get(key)) is None:
             pieces = self._untuned(key[0])

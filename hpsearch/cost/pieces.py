@@ -15,24 +15,24 @@ from hpsearch.cost.kernels import Kernels, Passes
 from hpsearch.cost.stages import Kinds, Stage
 from hpsearch.models.blocks import Block, Mlp
 
-# A knob reaches the blocks by having a field of its name in Slice. They see nothing else of a layout.
+# Blocks see a knob only if Slice has a field of the same name.
 OF_A_SLICE = tuple(one.name for one in fields(Layout) if one.name in {own.name for own in fields(Slice)})
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Its time is worked out only if it is asked for, since most slices are ruled out by their memory."""
+    """One piece of a model. Its time is computed lazily, since most slices are ruled out by their memory."""
 
     parameters: float
-    expert_parameters: float  # those of them that are in experts
+    expert_parameters: float  # the part of `parameters` that is in experts
     saved: float
     scratch: float
-    passes: Callable[[], Passes]  # before any tuning
+    passes: Callable[[], Passes]  # without overlaps and CUDA graphs
     timing: Callable[[Passes], Time]
 
     @cached_property
     def time(self) -> Time:
-        """Forward and backward."""
+        """The time for forward and backward together."""
         return self.timing(self.passes())
 
     @cached_property
@@ -48,19 +48,19 @@ class Pieces:
     table: float  # parameters of the head's table, which a tied embedding shares
     logits: float
     boundary: float  # bytes that pass from stage to stage
-    passing: tuple[float, ...]  # those of them that are not the input of each kind of layer
-    gathered: float  # the head's input, with the whole sequence
+    passing: tuple[float, ...]  # for each kind of layer, the part of `boundary` that is not its input
+    gathered: float  # the bytes of the head's input, gathered over the whole sequence
     constant: float  # bytes that all layers share
     loss_scratch: float
-    before_head: float  # the most that the backward pass holds for the blocks between the top layer and the head
-    borrowed_table: float  # parameters of the embedding, of which multi-token prediction needs a copy on the last stage
+    before_head: float  # the backward pass's peak for the blocks between the top layer and the head
+    borrowed_table: float  # embedding parameters that multi-token prediction copies to the last stage
     updating: float  # seconds for the optimizer to update one parameter
-    handling: float = 0.0  # and to cast it for use and copy its gradient out; modelled, that is in the trainer's speeds
+    handling: float = 0.0  # measured seconds to cast one parameter and copy its gradient; estimates include this
     _saved: dict[tuple[Kinds, int], float] = field(default_factory=dict, init=False, compare=False)
     _per_stage: dict[Stage, tuple[float, float]] = field(default_factory=dict, init=False, compare=False)
 
     def of_stage(self, stage: Stage) -> tuple[float, float]:
-        """The parameters of its layers, and those of them that are in experts."""
+        """The parameters of the stage's layers, and the part of them that is in experts."""
         if stage not in self._per_stage:
             layers = [(count, self.layers[kind][0]) for kind, _, count in stage.tally()]
             self._per_stage[stage] = (
@@ -77,7 +77,7 @@ class Pieces:
 
     @cached_property
     def largest_layer(self) -> float:
-        """In parameters."""
+        """The parameter count of the largest layer."""
         return max(plain.parameters for plain, _ in self.layers)
 
     @cached_property
@@ -85,7 +85,7 @@ class Pieces:
         return max(plain.parameters - plain.expert_parameters for plain, _ in self.layers)
 
     def saved(self, run: Kinds, checkpointed: int) -> float:
-        """By some layers, of which the first so many are checkpointed."""
+        """The activations that a run of layers saves when the first `checkpointed` of them are checkpointed."""
         if (size := self._saved.get((run, checkpointed))) is None:
             passing = self.passing[run[0]] if run else 0
             marked, rest = run[:checkpointed], run[checkpointed:]
@@ -98,7 +98,7 @@ class Pieces:
 
 def pieces_of(model: Model, part: Slice, kernels: Kernels, gradient_bytes: int, trained_share: float) -> Pieces:
     def pieces(blocks: Sequence[Block], is_end: bool = False) -> Iterator[Piece]:
-        """Plain, and then checkpointed."""
+        """Yields the piece without checkpointing, and then with it."""
         parameters = sum(block.parameters(part) for block in blocks)
         experts = sum(block.expert_parameters(part) for block in blocks)
 
@@ -141,7 +141,7 @@ def pieces_of(model: Model, part: Slice, kernels: Kernels, gradient_bytes: int, 
 
 
 def as_tuned(pieces: Pieces, kernels: Kernels, knobs: Knobs) -> Pieces:
-    """With overlaps and CUDA graphs, which change the time that their work takes and not the work."""
+    """Applies overlaps and CUDA graphs, which change the pieces' time but not their work."""
     timing = partial(_itemized, kernels, knobs)
 
     def tuned(piece: Piece) -> Piece:
@@ -152,7 +152,7 @@ def as_tuned(pieces: Pieces, kernels: Kernels, knobs: Knobs) -> Pieces:
 
 
 def as_timed(pieces: Pieces, times: PieceTimes) -> Pieces:
-    """With the computation that a slice measured in place of the modelled one. Communication stays modelled."""
+    """Replaces the estimated computation with a single-GPU profile's times. Communication is still estimated."""
 
     def piece(modelled: Piece, seconds: float) -> Piece:
         traffic = {name: part for name, part in modelled.time._asdict().items() if name.endswith("_traffic")}
@@ -160,7 +160,7 @@ def as_timed(pieces: Pieces, times: PieceTimes) -> Pieces:
         time = Time(*(part * factor for part in modelled.time))._replace(**traffic)
         return replace(modelled, timing=lambda passes: time)
 
-    # The first release timed one kind where layers differ only in what costs no time, such as their RoPE base.
+    # The first release timed only one kind if layers differed only in free settings, such as their RoPE base.
     first = [(times.layer, times.checkpointed_layer)]
     layers = zip(pieces.layers, first + (list(times.other_layers) or first * (len(pieces.layers) - 1)), strict=True)
     return replace(
@@ -174,14 +174,14 @@ def as_timed(pieces: Pieces, times: PieceTimes) -> Pieces:
 
 
 def _accumulation(parameters: float, blocks: int, part: Slice, gradient_bytes: int) -> Pointwise:
-    """Adding a micro-batch's gradients to the sum. Fused into the product, it only has to read the sum."""
+    """The work of accumulating a micro-batch's gradients. When fused into the matmul, it only reads the sum."""
     if "accumulation" in part.profile.fused:
         return Pointwise(parameters, passes=(0, gradient_bytes), kernels=(0, blocks))
     return Pointwise(parameters, passes=(0, part.element_bytes + 2 * gradient_bytes), kernels=(0, 3 * blocks))
 
 
 def _saved_and_scratch(blocks: Sequence[Block], part: Slice) -> tuple[float, float]:
-    """The backward pass frees what each block saved as it goes, which makes room for the scratch of the next."""
+    """The blocks' saved and temporary bytes. Backward frees each block's activations, making room for the next."""
     most = held = 0.0
     saved = [block.saved_bytes(part) for block in blocks]
     for block, size in zip(reversed(blocks), reversed(saved), strict=True):
@@ -194,7 +194,7 @@ def _saved_and_scratch(blocks: Sequence[Block], part: Slice) -> tuple[float, flo
 
 
 def _before_the_last_product(operations: list[Operation]) -> list[Operation]:
-    """An MLP's output is not saved, so need not be recomputed. A norm after it, or a router's weighing, saves it."""
+    """Drops an MLP's last matmul, whose output is not saved. This does not hold if a norm or router weights follow."""
     last_product = max(index for index, operation in enumerate(operations) if isinstance(operation, Matmul))
     return operations[:last_product]
 

@@ -1,4 +1,4 @@
-"""The schedules that put off the gradients of weights, to fill a pipeline's bubble with them, as PyTorch has them."""
+"""Zero-bubble schedules as PyTorch implements them, which defer weight gradients to fill the pipeline bubble."""
 
 from hpsearch.core.estimate import Time
 from hpsearch.core.layout import Layout
@@ -6,7 +6,7 @@ from hpsearch.core.options import DUALPIPEV
 
 
 def bubble_share(layout: Layout, micro_batches: int, layer: Time) -> float:
-    """Of the bubble of interleaved 1F1B. A third of the products is for weights, and can wait."""
+    """The bubble as a fraction of interleaved 1F1B's. A third of the matmuls compute weight gradients, and can wait."""
     deferred = min(layer.matmul / 3 / sum(layer), 1 / 3)
     share = 1 - 2 * deferred
     if layout.schedule == DUALPIPEV:  # it splits only the last backward passes
@@ -15,5 +15,5 @@ def bubble_share(layout: Layout, micro_batches: int, layer: Time) -> float:
 
 
 def chunks_in_flight(layout: Layout, micro_batches: int) -> int:
-    """Every stage holds as many as the first of 1F1B, since activations last until their weights have gradients."""
+    """Every stage holds as many chunks as 1F1B's first, since activations stay until weight gradients are done."""
     return min(layout.vp * layout.pp + (layout.schedule == DUALPIPEV), layout.vp * micro_batches)

@@ -1,4 +1,4 @@
-"""Cutting a model into pipeline stages, and what each stage holds while the schedule runs."""
+"""Splits a model into pipeline stages, and tracks what each stage holds while the schedule runs."""
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
@@ -13,9 +13,9 @@ from hpsearch.core.profile import Profile
 
 CHUNKS_WITHOUT_LAYERS = 2  # the embedding and the head can each fill one
 
-Kinds = tuple[int, ...]  # consecutive layers, each as the number of its kind
-Tally = tuple[tuple[int, bool, int], ...]  # a kind of layer, whether it is checkpointed, and how many are so
-Waiting = tuple[int, ...]  # for each of a stage's chunks that differ, the forward passes that await their backward pass
+Kinds = tuple[int, ...]  # consecutive layers, each given by the index of its kind
+Tally = tuple[tuple[int, bool, int], ...]  # entries of (kind of layer, whether it is checkpointed, count)
+Waiting = tuple[int, ...]  # for each distinct chunk of a stage, the forward passes that await their backward pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +31,11 @@ class Stage:
 
     @cached_property
     def chunk_counts(self) -> Counter[Kinds]:
-        """A deep model has thousands of chunks, but few that differ."""
+        """Counts the distinct chunks. A deep model has thousands of chunks, but few that differ."""
         return Counter(self.chunks)
 
     def tally(self, per_chunk: int = 0) -> Tally:
-        """Its layers, when so many of each chunk are checkpointed."""
+        """Counts the stage's layers when `per_chunk` layers of each chunk are checkpointed."""
         if per_chunk not in self._tallies:
             layers = Counter[tuple[int, bool]]()
             for chunk, copies in self.chunk_counts.items():
@@ -53,31 +53,35 @@ class Stage:
 
 @lru_cache(maxsize=4096)
 def cut_stages(model: Model, profile: Profile, pp: int, vp: int = 1) -> tuple[int, ...]:
-    """The layers in each chunk, as this trainer cuts them. Empty if there are too many chunks to cut at all."""
+    """The number of layers in each chunk, as this trainer splits them. It is empty if there are too many chunks."""
     layers, chunks = model.total_layers, pp * vp
     if chunks > layers + CHUNKS_WITHOUT_LAYERS:
         return ()
     if _is_cut_by_work(model, profile):
         costs = [round(flops) for flops in model.flops_in_order(profile.multi_token_prediction)]
         sizes = balanced_runs(costs, chunks)
-        if vp > 1 and not model.num_decoder_layers:  # stored trials of those have the cut as it stands
+        if vp > 1 and not model.num_decoder_layers:  # stored encoder-decoder trials use the unadjusted split
             sizes = _evened_over_stages(costs, sizes, pp)
         return tuple(size - (index == 0) - (index == chunks - 1) for index, size in enumerate(sizes))
     if not profile.cuts_stages_by_cost:
         return split_layers(layers, chunks)
-    # A layer goes to the chunk in whose equal share of the work it begins. The head counts as its size in layers.
+    # Each chunk gets an equal share of the work, and a layer goes to the chunk where it starts. The head's work is
+    # measured in layers.
     work = layers + model.head_in_layers
     homes = Counter(int(layer * chunks / work) for layer in range(layers))
     return tuple(homes[chunk] for chunk in range(chunks))
 
 
 def fewest_on_first_stage(model: Model, profile: Profile, pp: int) -> int:
-    """The layers that it is sure to have, however many chunks there are. Only an even cut promises any."""
+    """The fewest layers that the first stage has at any VP. Only an even split guarantees any."""
     return 0 if _is_cut_by_work(model, profile) or profile.cuts_stages_by_cost else model.total_layers // pp
 
 
 def plainer_cuts(model: Model, chunks: int) -> list[tuple[int, ...]]:
-    """For trainers that take no other: each stack evenly over chunks of its own, the best first; then all evenly."""
+    """Fallback splits for trainers that need even stages.
+
+    The first gives the encoder and the decoder their own equal chunks. The last splits all layers evenly.
+    """
     if chunks > model.total_layers:
         return []
     if not model.num_decoder_layers:
@@ -92,21 +96,21 @@ def plainer_cuts(model: Model, chunks: int) -> list[tuple[int, ...]]:
 
 @lru_cache(maxsize=4096)
 def split_layers(layers: int, chunks: int) -> tuple[int, ...]:
-    """As evenly as can be. The ends, which also hold the embedding and the head, are the last to get a spare layer."""
+    """Splits layers evenly. The end chunks also hold the embedding and the head, so they get spare layers last."""
     each, spare = divmod(layers, chunks)
     takers = {*range(1, chunks - 1)[:spare], *([0] if spare == chunks - 1 > 0 else [])}
     return tuple(each + (index in takers) for index in range(chunks))
 
 
 def balanced_runs(costs: Sequence[int], runs: int) -> list[int]:
-    """The lengths of so many runs, none empty: the slowest as fast as possible, and the rest near even."""
+    """Splits `costs` into `runs` non-empty runs and returns their lengths. The slowest run is as fast as possible."""
     sums = [0, *accumulate(costs)]
 
     def earliest_starts(limit: int) -> list[int]:
-        """Of the last 0, 1, 2, ... runs, if none may cost more than the limit."""
+        """The earliest starts of the last 0, 1, 2, ... runs, if no run may cost more than `limit`."""
         return list(accumulate(range(runs), lambda end, _: bisect_left(sums, sums[end] - limit), initial=len(costs)))
 
-    # The lowest limit is the cost of some run, so each end of the bisection jumps to the next that is one.
+    # The best limit equals the cost of some run, so each end of the bisection jumps to the nearest such cost.
     low = max(*costs, -(-sums[-1] // runs))
     limit = low + max(costs)
     while low < limit:
@@ -125,12 +129,12 @@ def balanced_runs(costs: Sequence[int], runs: int) -> list[int]:
 
 
 def _is_cut_by_work(model: Model, profile: Profile) -> bool:
-    """The two stacks of an encoder-decoder are too unlike to be counted, whatever the trainer."""
+    """Whether stages are balanced by FLOPs. An encoder-decoder's always are, since its two stacks differ so much."""
     return bool(model.num_decoder_layers) or (model.balances_stages and not profile.cuts_stages_by_cost)
 
 
 def _evened_over_stages(costs: Sequence[int], sizes: list[int], pp: int) -> list[int]:
-    """Interleaved, a stage has every pp-th run. Layers move from the busiest stage to the idlest while that helps."""
+    """With interleaving, a stage has every pp-th run. This moves layers from the busiest stage to the idlest."""
     sums = [0, *accumulate(costs)]
 
     def weighed(sizes: list[int]) -> tuple[list[int], list[int]]:
@@ -150,7 +154,7 @@ def _evened_over_stages(costs: Sequence[int], sizes: list[int], pp: int) -> list
 
 
 class Stages:
-    """Those of one cut of a model."""
+    """The stages of one split of a model."""
 
     def __init__(self, kinds: Kinds, layout: Layout) -> None:
         pp, starts = layout.pp, accumulate(layout.stage_layers, initial=0)
@@ -163,7 +167,7 @@ class Stages:
         self.whole = Stage(0, chunks, True, True, len(kinds), 1)
         self.distinct_chunks = tuple(shared)
         self.most_layers = max(stage.layers for stage in self.each)
-        # The stages that can be the slowest or the fullest: a later one with the same chunks is neither.
+        # Only these stages can be the slowest or need the most memory. A later stage with the same chunks cannot.
         distinct: dict[object, Stage] = {}
         for stage in self.each:
             distinct.setdefault((stage.chunks, stage.last), stage)
@@ -171,7 +175,7 @@ class Stages:
 
 
 def in_flight(stage: Stage, micro_batches: int) -> tuple[Waiting, ...]:
-    """What waits at each moment that can be the fullest."""
+    """The forward passes that await their backward pass, at each moment when memory can peak."""
     chunks, pp, vp = stage.chunks, stage.pp, len(stage.chunks)
     if vp == 1:
         return ((min(pp - stage.number, micro_batches),),)
@@ -187,7 +191,7 @@ def in_flight(stage: Stage, micro_batches: int) -> tuple[Waiting, ...]:
     end = min(total - ahead, vp * pp)  # the pattern repeats after one round of all chunks
     for done, turn in pairwise(sorted({*range(0, end, pp), *range(-ahead % pp, end, pp), end})):
         leaves, enters = chunks[vp - 1 - done // pp % vp], chunks[(done + ahead) // pp % vp]
-        if (leaves, enters) != swap:  # until then, memory moved in a straight line
+        if (leaves, enters) != swap:  # memory changes linearly between such points
             moments.add(tuple(waiting.values()))
             swap = leaves, enters
         waiting[leaves] -= turn - done

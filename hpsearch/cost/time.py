@@ -1,4 +1,4 @@
-"""How long an optimizer step takes: the micro-batches, the pipeline around them, and what ends the step."""
+"""Estimates an optimizer step's time: the micro-batches, the pipeline around them, and the final update."""
 
 from hpsearch.core.estimate import Time
 from hpsearch.core.job import Job
@@ -13,7 +13,7 @@ from hpsearch.cost.pieces import Piece, Pieces
 from hpsearch.cost.schedules import bubble_share
 from hpsearch.cost.stages import Stage, Stages
 
-_BACKWARD_SHARE = 2 / 3  # of a micro-batch's time
+_BACKWARD_SHARE = 2 / 3  # the backward pass's fraction of a micro-batch's time
 
 
 class StepClock:
@@ -22,7 +22,7 @@ class StepClock:
         self._fabric = Fabric(job.hardware, profile)
 
     def step(self, layout: Layout, pieces: Pieces, cut: Stages, stage: Stage | None = None) -> Time:
-        """The whole step as one stage spends it, by default the slowest. Its bubble is all its waiting for others."""
+        """The step's time on one stage, by default the slowest. Its bubble is all the time that it waits for others."""
         micro_batches, stages = layout.micro_batches(self._job.global_batch_size), cut.distinct
         mean_chunk = sum(n * pieces.layers[kind][0].seconds for kind, _, n in cut.whole.tally()) / len(cut.whole.chunks)
         exchange = self.exchange(layout, pieces, mean_chunk)
@@ -61,12 +61,12 @@ class StepClock:
         )
 
     def updating(self, layout: Layout, pieces: Pieces, cut: Stages, pace: float) -> tuple[float, float]:
-        """Seconds of data-parallel traffic and of the optimizer. A slower `pace` of micro-batches hides more."""
+        """The seconds of data-parallel communication and of the optimizer. A slower `pace` hides more communication."""
         micro_batches = layout.micro_batches(self._job.global_batch_size)
         sizes = [stage_parameters(self._job, pieces, stage) for stage in cut.distinct]
         largest = cut.distinct[sizes.index(parameters := max(sizes))]
         updated = parameters / zero_shards(layout, pieces, largest, parameters) * (not self._job.adapters_only)
-        # ZeRO 2 hands gradients over after every micro-batch, and ZeRO 3 takes weights in as well.
+        # ZeRO 2 copies gradients out after every micro-batch, and ZeRO 3 also casts the weights each time.
         handlings = 1 + (micro_batches - 1) * max(layout.zero_stage - 1, 0) / 2
         optimizer = updated * pieces.updating + handlings * parameters * pieces.handling
         optimizer += largest.layers * self._profile.host_us_per_step * 1e-6
@@ -96,7 +96,7 @@ class StepClock:
     def _data_parallel(
         self, layout: Layout, parameters: float, experts: float, units: int, busy: float, micro_batches: int
     ) -> float:
-        """Gradients leave during a backward pass, and sharded weights arrive during a forward pass."""
+        """The exposed data-parallel time. Reductions overlap with backward, and weight gathers with forward."""
         replicas, copies, profile = layout.dp * layout.cp, layout.zero_copies, self._profile
         overlap = max(profile.dp_overlap, layout.dp_overlap * profile.dp_overlap_when_on)
         if layout.pp > 1 and not self._profile.dp_overlaps_pipeline:
@@ -107,13 +107,13 @@ class StepClock:
         element = ELEMENT_BYTES[self._job.precision]
         stated = self._job.numerics.gradient_precision
         gradient = ELEMENT_BYTES[stated] if stated else 4 if profile.reduces_in_fp32 else element
-        if layout.dp_overlap:  # without it, the width is part of a fitted share
+        if layout.dp_overlap:  # without it, the gradients' precision is already part of a fitted overlap
             gradient = gradient_bytes(self._job, profile)
         if self._job.adapters_only and layout.zero_stage < 3:
             return 0.0
 
         def collective(kind: Collective, width: int) -> float:
-            """Within a ZeRO group. Fewer ranks, which lie further apart, have the same experts."""
+            """The time of a collective within a ZeRO group. Experts have fewer replicas, which are further apart."""
             return sum(self._fabric.collective(kind, count * width, n, apart, units) for count, n, apart in groups)
 
         groups = [(parameters - experts, replicas // copies, layout.tp)]
@@ -125,7 +125,7 @@ class StepClock:
 
         # An interleaved chunk is done with its last pp micro-batches while the chunks before it still work.
         window = busy * (1 if layout.vp == 1 else layout.pp * (layout.vp - 1) / layout.vp)
-        # The last unit's gradients come when nothing is left to hide them, as the first unit's weights do.
+        # Nothing overlaps with the last unit's gradients, or with the first unit's weights.
         overlap *= 1 - 1 / (units + 1)
         forward, backward = window * (1 - _BACKWARD_SHARE), window * _BACKWARD_SHARE
         if layout.zero_stage == 0:

@@ -1,4 +1,4 @@
-"""A file for each architecture: how its config.json becomes layers of blocks, and how transformers builds it."""
+"""One file for each architecture, which turns its config.json into blocks and says how transformers builds it."""
 
 from pkgutil import resolve_name
 

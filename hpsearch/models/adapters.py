@@ -1,4 +1,4 @@
-"""Which of a layer's projections LoRA adapts, from the names that transformers gives them."""
+"""Finds the projections of a layer that LoRA adapts, from their module names in transformers."""
 
 from collections.abc import Collection
 from typing import NamedTuple, get_args
@@ -10,7 +10,7 @@ from hpsearch.models.transformer import shape_of
 
 _Sizes = dict[Role, tuple[int, int]]  # the inputs and outputs of each projection
 
-_USUAL: tuple[Role, ...] = ("q", "v", "q_up", "kv_up")  # PEFT's for most families, and their like in latent attention
+_USUAL: tuple[Role, ...] = ("q", "v", "q_up", "kv_up")  # PEFT's usual targets, and their equivalents in MLA
 _OF_AN_MLP: tuple[Role, ...] = ("gate", "up", "gate_up", "down")
 
 
@@ -61,7 +61,7 @@ def _matrices(block: Block | None) -> _Sizes:
             return {"q": (hidden, gated), "k": key, "v": key, "out": (width, hidden), "qkv": fused}
         case Recurrent(hidden=hidden):
             return {"scan_in": (hidden, block.projected_width), "scan_out": (block.inner_width, hidden)}
-        case Experts():  # the routed ones are not modules of their own, so nothing adapts them
+        case Experts():  # routed experts are not separate modules, so LoRA adapts only the shared expert
             return _matrices(block.shared)
         case Mlp(hidden=hidden, width=width):
             up, down = (hidden, width), (width, hidden)

@@ -1,4 +1,4 @@
-"""BERT with its masked-word head: attention in both directions, and each norm after its residual sum."""
+"""BERT with its masked-LM head: bidirectional attention, and each norm after its residual sum."""
 
 import math
 from dataclasses import dataclass, replace
@@ -48,7 +48,7 @@ class Bert(Transformer):
         lora_targets={"query": ("q",), "key": ("k",), "value": ("v",), "dense": ("out",)},
     )
 
-    norm_first: ClassVar[bool] = False  # as stored trials describe it
+    norm_first: ClassVar[bool] = False  # part of the identity of stored trials
     token_types: int = 2
 
     @classmethod
@@ -72,7 +72,7 @@ class Bert(Transformer):
 
     def build(self) -> Model:
         length, hidden, norm = self.seq_length, self.hidden_size, self.norm()
-        # transformers keeps a bias of the head's that is used only when the tables are tied.
+        # transformers keeps an extra bias in the head, which is used only when the embeddings are tied.
         unused = 0 if self.tied_embeddings else self.vocab_size
         return replace(
             super().build(),

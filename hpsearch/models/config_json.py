@@ -1,4 +1,4 @@
-"""The values of a Hugging Face config.json, each checked as it is read."""
+"""Reads the values of a Hugging Face config.json, and validates each one."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from hpsearch.core.model import LONGEST_DEFAULT_SEQUENCE
 from hpsearch.models.blocks import RopeScaling
 from hpsearch.models.pattern import Pattern
 
-# As for the same keys on the command line, the limits lie far above real use.
+# Like the limits on the command line, these are far above any real use.
 WIDEST, LARGEST = 2**20, 2**24
 _FLAGS = {"true": True, "false": False, "1": True, "0": False}
 _NOT_OF_SCALING = ("rope_type", "type", "rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
@@ -21,13 +21,13 @@ _ACTIVATIONS = ("relu", "relu2", "gelu", "gelu_new", "gelu_fast", "gelu_pytorch_
 
 @dataclass(frozen=True)
 class ConfigJson:
-    """Each method takes the default that transformers has for its key."""
+    """A config.json. Callers pass each method the default that transformers has for the key."""
 
     values: dict[str, Any]
-    origin: str  # for messages
+    origin: str  # names the file in messages
 
     def section(self, key: str) -> "ConfigJson":
-        """Empty where the key is absent."""
+        """A nested section, which is empty if the key is absent."""
         if not isinstance(values := self.values.get(key) or {}, dict):
             raise self.refusal(key, 'it must be an object, as in {"key": value}')
         return ConfigJson(values, f"{self.origin}, in its {key}")
@@ -55,7 +55,7 @@ class ConfigJson:
         longest: int,
         tied: bool,
     ) -> dict[str, Any]:
-        """The fields that every shape has. The three names are those of its keys, which must be there."""
+        """Reads the fields that every shape has. `layers`, `hidden` and `heads` name keys that must be present."""
         num_heads = self.required(heads, WIDEST)
         return {
             "num_layers": self.required(layers, MOST_LAYERS),
@@ -79,7 +79,7 @@ class ConfigJson:
         return default if value is None else value
 
     def optional(self, key: str, default: int | None = None, most: int = LARGEST, least: int = 1) -> int | None:
-        """Here `null` means none, and only a key that is absent takes the default."""
+        """Reads a whole number. `null` gives None, and only an absent key gives the default."""
         if self.values.get(key) is None:
             return None if key in self.values else default
         number = _number(self.values[key])
@@ -95,7 +95,7 @@ class ConfigJson:
         return number
 
     def coefficient(self, key: str, default: float | None = None) -> float | None:
-        """Of a loss, which 0 switches off."""
+        """Reads the coefficient of a loss, which may be 0 to turn the loss off."""
         return 0.0 if _number(self.values.get(key)) == 0 else self.positive(key, default)
 
     def numbers(self, key: str, default: tuple[int, ...], least: int = 0) -> tuple[int, ...]:
@@ -129,7 +129,7 @@ class ConfigJson:
         return name
 
     def rope(self, key: str, old_key: str, default: float, most: float = 1e12) -> float:
-        """transformers 5 moved the settings of rotary positions into a section of their own."""
+        """Reads a RoPE setting from rope_parameters, where transformers 5 keeps it, or else from `old_key`."""
         section = self.values.get("rope_parameters")
         inner = ConfigJson(section if isinstance(section, dict) else {}, self.origin)
         return inner.positive(key, most=most) or self.positive(old_key, most=most) or default
@@ -140,7 +140,7 @@ class ConfigJson:
     def rope_scaling(self) -> RopeScaling | None:
         section = self.section("rope_scaling" if self.values.get("rope_scaling") else "rope_parameters")
         kind = section.text("rope_type", section.text("type", "default"))
-        if kind in ("default", "mrope"):  # on text, the three axes of position are one
+        if kind in ("default", "mrope"):  # for text, M-RoPE's three position axes are identical
             return None
         settings = section.without(*_NOT_OF_SCALING).values | {key: section.positive(key) for key in _SCALING_NUMBERS}
         settings["original_max_position_embeddings"] = section.optional("original_max_position_embeddings", most=2**30)
@@ -148,16 +148,16 @@ class ConfigJson:
         return RopeScaling(kind=kind, text=self.as_text(**stated))
 
     def pattern(self, key: str, known: tuple[str, ...], layers: int, usual: Pattern) -> Pattern:
-        """From a list with a name for each layer. One that only spells out the usual rule goes on by that rule."""
+        """Reads a list with one type for each layer. If it matches `usual`, that rule is kept for other depths."""
         names = self.values.get(key)
         if names is None or names == list(usual.spelled_out(layers)):
             return replace(usual, listed=layers)
         if not isinstance(names, list) or len(names) != layers or any(name not in known for name in names):
-            raise self.refusal(key, f"it must name {' or '.join(known)} for each of the {layers} layers")
+            raise self.refusal(key, f"it must list {' or '.join(known)} for each of the {layers} layers")
         return Pattern.found_in(tuple(names))
 
     def insist(self, key: str, usual: bool) -> None:
-        """For a switch that makes a different model."""
+        """Rejects any value but `usual`, for a flag that would give an unsupported architecture."""
         if self.flag(key, usual) != usual:
             raise self.refusal(key, f"only {json.dumps(usual)} is supported")
 
@@ -166,7 +166,7 @@ class ConfigJson:
 
 
 def _number(value: object) -> float:
-    """NaN, which lies within no limits, for what is not a number."""
+    """Converts a value to a float. Anything that is not a number becomes NaN, which fails every range check."""
     try:
         return float(value) if isinstance(value, int | float | str) and not isinstance(value, bool) else math.nan
     except (ValueError, OverflowError):

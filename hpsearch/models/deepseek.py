@@ -11,7 +11,7 @@ from hpsearch.models.pattern import Pattern
 from hpsearch.models.sparse import DENSE, SPARSE, Sparse, grouped_router, grouped_router_keys
 from hpsearch.models.vision import Vision
 
-_LATENT_NORM_EPS = 1e-6  # whatever the config says of its other norms
+_LATENT_NORM_EPS = 1e-6  # whatever the config says for the other norms
 _V3_ROUTER = Router(score="sigmoid", scale=2.5, groups=8, groups_per_token=4, balancing_bias=True, in_fp32=True)
 _V3_YARN = RopeScaling(
     kind="yarn",
@@ -26,7 +26,7 @@ def dense_first(layers: int) -> Pattern:
 
 @dataclass(frozen=True, kw_only=True)
 class DeepseekExperts(Sparse):
-    """DeepSeek's keys for experts, which GLM has too."""
+    """Reads DeepSeek's config keys for experts, which GLM also uses."""
 
     experts_keys = ("n_routed_experts", "num_local_experts", "num_experts")
     scaled_with_width = ("ffn_hidden_size", "dense_ffn_size")
@@ -51,7 +51,7 @@ class DeepseekExperts(Sparse):
 
     @property
     def shared_width(self) -> int:
-        return self.shared_experts * self.ffn_hidden_size
+        return self.shared_ffn_size or self.shared_experts * self.ffn_hidden_size
 
     def transformers_keys(self) -> dict[str, Any]:
         return (super().transformers_keys() | grouped_router_keys(self.routing())) | {
@@ -65,7 +65,7 @@ class DeepseekExperts(Sparse):
 
 @dataclass(frozen=True, kw_only=True)
 class _Deepseek(DeepseekExperts):
-    """`head_size` is the part of a query or key that positions do not rotate."""
+    """`head_size` is the part of a query or key that RoPE does not rotate."""
 
     modules = replace(
         Sparse.modules,
@@ -104,12 +104,12 @@ class _Deepseek(DeepseekExperts):
         )
 
     def head_size_for(self, hidden_size: int, heads: int) -> int | None:
-        """Its heads come from the latents, so their size has nothing to do with the hidden size."""
+        """The heads are projected from the latents, so their size does not depend on the hidden size."""
         return self.head_size
 
     def problem(self) -> str | None:
         if self.num_kv_heads != self.num_heads:
-            return f"num_kv_heads={self.num_kv_heads} is not allowed: in latent attention it equals num_heads."
+            return f"num_kv_heads={self.num_kv_heads} is not allowed: in latent attention it must equal num_heads."
         if self.rotary_dim % 2:
             return f"qk_rope_head_dim={self.rotary_dim} is not allowed: rotary positions need an even number."
         return None
@@ -200,7 +200,7 @@ class DeepseekV3(_Deepseek):
 
 @dataclass(frozen=True, kw_only=True)
 class KimiK2(DeepseekV3):
-    """transformers builds it as a DeepSeek-V3. Kimi-K2.5 is this with a vision tower."""
+    """transformers builds Kimi-K2 as a DeepSeek-V3. Kimi-K2.5 adds a vision tower."""
 
     family: str = "kimi_k2"
     other_types = ("kimi_k2",)
@@ -220,7 +220,7 @@ class KimiK2(DeepseekV3):
         tower = config.section("vision_config")
 
         def size(key: str, default: int, most: int = WIDEST) -> int:
-            """The publisher's file has the same keys with a prefix."""
+            """The publisher's config has the same keys with the prefix vt_."""
             return tower.whole(key, tower.whole(f"vt_{key}", default, most), most)
 
         width, merged = size("hidden_size", 1152), math.prod(tower.numbers("merge_kernel_size", (2, 2), least=1))

@@ -53,9 +53,9 @@ class Gemma2(Gemma, Windowed):
     family: str = "gemma2"
     model_type = "gemma2"
 
-    attention_cap: float | None = None  # soft limits, through tanh, on attention scores and on logits
+    attention_cap: float | None = None  # tanh soft caps on the attention scores and on the logits
     logit_cap: float | None = None
-    score_divisor: float = field(default=256, metadata=UNTIMED)  # its root divides the scores
+    score_divisor: float = field(default=256, metadata=UNTIMED)  # scores are divided by its square root
 
     @classmethod
     def read(cls, config: ConfigJson) -> Self:
@@ -104,7 +104,7 @@ class Gemma3(Gemma2):
     vision_type = "gemma3"
     is_tied_with_vision = True
 
-    # Unless rope_theta is set, the layers with full attention and those with a window each have their own.
+    # The RoPE bases of the full-attention layers and of the sliding-window layers. rope_theta overrides the first.
     rope_thetas: tuple[float, float] = field(default=(1e6, 1e4), metadata=UNTIMED)
 
     @classmethod
@@ -119,7 +119,7 @@ class Gemma3(Gemma2):
 
     @classmethod
     def read_with_vision(cls, config: ConfigJson) -> Self:
-        """The published files leave out every size that is at its default."""
+        """Fills in the sizes that the published configs leave out because they have their default values."""
         text = config.section("text_config").with_defaults(**_GEMMA_3_DEFAULTS)
         return super().read_with_vision(replace(config, values=config.values | {"text_config": text.values}))
 

@@ -1,4 +1,4 @@
-"""GLM-4.5: DeepSeek-V3's experts and multi-token prediction, with grouped queries that are partly rotated."""
+"""GLM-4.5: DeepSeek-V3's experts and multi-token prediction, with grouped-query attention and partial RoPE."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self

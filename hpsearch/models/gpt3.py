@@ -34,7 +34,7 @@ _SHAPES = (
 @dataclass(frozen=True, kw_only=True)
 class Gpt3(Transformer):
     family: str = "gpt3"
-    model_type = "gpt2"  # which has the same blocks
+    model_type = "gpt2"  # GPT-2 has the same blocks
     modules = Modules(
         embedding="transformer.wte",
         positions="transformer.wpe",

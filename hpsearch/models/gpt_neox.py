@@ -1,4 +1,4 @@
-"""GPT-NeoX and Pythia: GPT-3 with rotary positions on part of each head, and attention beside the MLP."""
+"""GPT-NeoX and Pythia: GPT-3 with RoPE on part of each head, and attention in parallel with the MLP."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -35,7 +35,7 @@ class GptNeox(Transformer):
     tied_embeddings: bool = False
     attention_bias: bool | None = None
     parallel_residual: bool = False  # attention and the MLP read the same input
-    rotary_share: float = 1.0  # of each head
+    rotary_share: float = 1.0  # the fraction of each head that RoPE rotates
 
     @classmethod
     def read(cls, config: ConfigJson) -> Self:

@@ -52,7 +52,7 @@ class GptOss(Sparse, Windowed):
         return replace(super().attention(), sinks=True)
 
     def mlp(self) -> Mlp:
-        """Its activation is quick_gelu, whatever its config says."""
+        """The activation is always quick_gelu, whatever the config says."""
         return replace(super().mlp(), bias=True, activation="quick_gelu", clamp=self.clamp)
 
     def transformers_keys(self) -> dict[str, Any]:

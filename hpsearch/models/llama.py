@@ -1,4 +1,4 @@
-"""Llama 3: RMSNorm, rotary positions, grouped queries, a gated MLP, no biases and a head of its own."""
+"""Llama 3: RMSNorm, RoPE, grouped-query attention, a gated MLP, no biases and an untied head."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -29,7 +29,7 @@ _SHAPES = (
 
 @dataclass(frozen=True, kw_only=True)
 class LlamaLike(Transformer):
-    """What Llama's relatives have in common with it: its blocks, and its names for their keys and modules."""
+    """The base of Llama and its relatives, which share its blocks, config keys and module names."""
 
     modules = Modules(
         embedding="model.embed_tokens",
@@ -64,7 +64,7 @@ class LlamaLike(Transformer):
         rope_theta: float = 1e4,
         norm_eps: float | None = None,
     ) -> Self:
-        """The keys that they all have, given a family's defaults for them."""
+        """Reads the keys that all of these families have, given one family's defaults."""
         longest = config.longest(longest)
         sizes = config.sizes(ffn=config.required("intermediate_size"), longest=longest, tied=cls.tied_embeddings)
         sizes["num_kv_heads"] = config.optional("num_key_value_heads", kv_heads, WIDEST) or sizes["num_heads"]
@@ -86,7 +86,7 @@ class LlamaLike(Transformer):
         return replace(super().norm(), rms=True)
 
     def head_norm(self) -> Norm:
-        """For an attention that normalises each head of its queries and keys."""
+        """The norm for attention that normalises each head of its queries and keys."""
         return replace(self.norm(), hidden=self.head_dim)
 
     def attention(self) -> Attention:

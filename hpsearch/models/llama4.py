@@ -1,4 +1,4 @@
-"""Llama 4: one routed expert beside a shared one, and attention within chunks except where it has no positions."""
+"""Llama 4: one routed expert and one shared expert, and chunked attention in every layer that uses RoPE."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +37,7 @@ class Llama4(Sparse):
         if config.values.get("moe_layers") is not None:
             mlps = Pattern(repeated=(DENSE,)).except_at(config.numbers("moe_layers", ()), SPARSE, shape.num_layers)
         rotary = every(config.whole("no_rope_layer_interval", 4, MOST_LAYERS), UNROTATED, ROTARY)
-        if listed := config.numbers("no_rope_layers", ()):  # where a 1 means that the layer has them
+        if listed := config.numbers("no_rope_layers", ()):  # despite the name, 1 means that the layer uses RoPE
             rotary = Pattern.found_in(tuple(ROTARY if has_them else UNROTATED for has_them in listed))
         return replace(
             shape,

@@ -1,4 +1,4 @@
-"""MiniMax-M2: experts in every layer, and one norm over all heads of the queries and one over those of the keys."""
+"""MiniMax-M2: experts in every layer, and query and key norms that each span all heads."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self

@@ -1,4 +1,4 @@
-"""Where transformers keeps each part of a model. With this, the built-in engine can cut, shard and adapt it."""
+"""Says where transformers keeps each part of a model, so that the built-in engine can split, shard and adapt it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ Role = Literal[  # of a projection
 @dataclass(frozen=True, kw_only=True)
 class Modules:
     auto_class: str = "AutoModelForCausalLM"
-    # Where the engine cannot cut or shard it, transformers' own code runs it whole, and no path below is used.
+    # If set, the engine runs the unsplit model with transformers' own code, and uses none of the paths below.
     trains_whole: bool = False
-    generates_whole: bool = False  # although it is cut for training
+    generates_whole: bool = False  # the same for inference only
 
-    # Paths from the whole model, in the order in which they run. A model need not have all of those in a tuple.
+    # Module paths from the model's root, in execution order. A model may lack some of the paths in a tuple.
     embedding: str
     before_positions: tuple[str, ...] = ()
     positions: str | None = None  # a learned table
@@ -28,18 +28,18 @@ class Modules:
     before_head: tuple[str, ...]
     head: str = "lm_head"
 
-    # Patterns for the names of a layer's submodules, by the part that they play in tensor parallelism.
+    # Patterns for the names of a layer's submodules, grouped by their role in tensor parallelism.
     norms: tuple[str, ...]
-    blocks: tuple[str, ...]  # need the whole sequence as their input
+    blocks: tuple[str, ...]  # these need the whole sequence as their input
     columns: tuple[str, ...]
     rows: tuple[str, ...]
     head_norms: tuple[str, ...] = ()
-    to_latents: tuple[str, ...] = ()  # of latent attention: what every rank has whole
-    latent_columns: tuple[str, ...] = ()  # and the projections to a rank's heads
+    to_latents: tuple[str, ...] = ()  # latent attention's down-projections, which every rank holds in full
+    latent_columns: tuple[str, ...] = ()  # its up-projections, which are split by head
 
     # Paths from a layer.
-    divided_by_tp: tuple[str, ...] = ()  # attributes that a rank must have only its share of, such as a count of heads
+    divided_by_tp: tuple[str, ...] = ()  # attributes that must be divided by TP, such as the number of heads
     experts: str = "mlp"
 
-    lora_targets: Mapping[str, tuple[Role, ...]]  # each name that PEFT takes, and the projections that have it
-    usual_lora_targets: tuple[str, ...] = ()  # PEFT has defaults for only some types. Empty leaves it to PEFT
+    lora_targets: Mapping[str, tuple[Role, ...]]  # for each module name that PEFT accepts, the projections that have it
+    usual_lora_targets: tuple[str, ...] = ()  # PEFT has defaults for only some model types; empty means PEFT's

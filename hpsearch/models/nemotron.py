@@ -1,4 +1,4 @@
-"""Nemotron-H and Nemotron 3: each layer is one block, of Mamba-2, attention without positions, an MLP or experts."""
+"""Nemotron-H and Nemotron 3: each layer is a single block of Mamba-2, attention without RoPE, an MLP or experts."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -14,7 +14,7 @@ MAMBA, ATTENTION, MLP, EXPERTS = "M", "*", "-", "E"
 _LETTERS = {"mamba": MAMBA, "linear_attention": MAMBA, "attention": ATTENTION, "full_attention": ATTENTION}
 _LETTERS |= {"mlp": MLP, "moe": EXPERTS}
 _8B = "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-"
-_SIZES = {  # each field, and its keys: today's and then any older one
+_SIZES = {  # each field with its config keys: the current one, and then any older one
     "mamba_heads": ("mamba_num_heads",),
     "mamba_head_dim": ("mamba_head_dim",),
     "mamba_groups": ("n_groups", "mamba_n_groups"),
@@ -74,7 +74,7 @@ class NemotronH(Sparse):
             prediction_pattern=_letters(config, "mtp_layers_block_type", "mtp_hybrid_override_pattern")
             or cls.prediction_pattern,
         )
-        return shape._with_experts_of(config) if EXPERTS in letters else shape  # dense models state some too
+        return shape._with_experts_of(config) if EXPERTS in letters else shape  # dense configs have these keys too
 
     def _with_experts_of(self, config: ConfigJson) -> Self:
         config.insist("mlp_bias", False)
@@ -151,12 +151,12 @@ class NemotronH(Sparse):
 
 
 def _letters(config: ConfigJson, list_key: str, text_key: str) -> str:
-    """A config lists the names of its layers' types, or spells them in letters."""
+    """One letter for each layer's type. A config gives either a list of names or a string of letters."""
     if (names := config.values.get(list_key)) is not None:
         if not isinstance(names, list) or len(names) > MOST_LAYERS or any(str(name) not in _LETTERS for name in names):
-            raise config.refusal(list_key, f"it must name {', '.join(_LETTERS)} for up to {MOST_LAYERS:,} layers")
+            raise config.refusal(list_key, f"it must list up to {MOST_LAYERS:,} layers, from {', '.join(_LETTERS)}")
         return "".join(_LETTERS[name] for name in names)
     letters = config.text(text_key, "").upper()
     if len(letters) > MOST_LAYERS or not set(letters) <= {*_LETTERS.values()}:
-        raise config.refusal(text_key, f"it must have M, *, - or E for up to {MOST_LAYERS:,} layers")
+        raise config.refusal(text_key, f"it must have M, *, - or E for each layer, and at most {MOST_LAYERS:,} layers")
     return letters

@@ -1,4 +1,4 @@
-"""OLMo-2: Llama with its norms after attention and the MLP, and with one over all heads of the queries and keys."""
+"""OLMo-2: Llama with its norms after attention and the MLP, and query and key norms that span all heads."""
 
 from dataclasses import dataclass, replace
 from typing import Self

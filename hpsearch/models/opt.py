@@ -1,4 +1,4 @@
-"""OPT: GPT-3 with ReLU. Its 350M size alone has a narrow word table, and its norms after the residual sums."""
+"""OPT: GPT-3 with ReLU. Only the 350M model has a narrower embedding, and its norms after the residual sums."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -26,7 +26,7 @@ class Opt(Transformer):
         blocks=("self_attn", "fc1"),
         columns=("self_attn.[qkv]_proj", "fc1"),
         rows=("self_attn.out_proj", "fc2"),
-        divided_by_tp=("self_attn.num_heads",),  # or a rank would cut its share into too many, too narrow
+        divided_by_tp=("self_attn.num_heads",),  # otherwise a rank would split its share into too many heads
         lora_targets={
             **{"q_proj": ("q",), "k_proj": ("k",), "v_proj": ("v",), "out_proj": ("out",)},
             **{"fc1": ("up",), "fc2": ("down",)},
@@ -36,8 +36,8 @@ class Opt(Transformer):
     activation: str | None = "relu"
     attention_bias: bool | None = None
     mlp_bias: bool | None = None
-    embedding_size: int | None = None  # of the word table, where that is projected to hidden_size
-    norm_first: bool = True  # rather than after each residual sum
+    embedding_size: int | None = None  # the embedding's width, if it is projected to hidden_size
+    norm_first: bool = True  # norms come before each branch instead of after each residual sum
 
     @classmethod
     def read(cls, config: ConfigJson) -> Self:

@@ -16,9 +16,9 @@ from hpsearch.models.mapping.survey import Part, Survey
 
 @dataclass(frozen=True, kw_only=True)
 class Other(LlamaLike):
-    """Its survey decides its blocks. The sizes that it inherits only identify it, so read them from its model."""
+    """Its blocks come from its survey. The inherited sizes only identify it, so read sizes from the built model."""
 
-    # It runs by its own code, so its modules need no paths, and LoRA may be given any of the usual names.
+    # It runs with its own code, so it needs no module paths, and LoRA accepts any of the usual module names.
     modules = replace(
         LlamaLike.modules,
         trains_whole=True,
@@ -39,7 +39,7 @@ class Other(LlamaLike):
     )
 
     inspected: Inspected
-    survey: Survey = field(metadata=UNTIMED, repr=False)  # it follows from the config, which is in the identity
+    survey: Survey = field(metadata=UNTIMED, repr=False)  # derived from the config, which is in the identity
 
     def build(self) -> Model:
         survey, (rows, width), (words, inputs) = self.survey, self.survey.table, self.survey.head
@@ -55,7 +55,7 @@ class Other(LlamaLike):
             tied_embeddings=survey.is_tied,
         )
         towers = Weights(**sizes, count=survey.parameters - language_model.num_parameters)
-        refusal = self._without_pp and f"pipeline parallelism is not planned, because {self._without_pp}"
+        refusal = self._without_pp and f"pipeline parallelism is not searched, because {self._without_pp}"
         return replace(
             language_model,
             after_embedding=(*language_model.after_embedding, towers),
@@ -64,14 +64,14 @@ class Other(LlamaLike):
         )
 
     def note(self) -> str:
-        """What was approximated, and which kinds of parallelism are left out."""
+        """Tells the user what was approximated, and which kinds of parallelism are not searched."""
         without_tp = next(filter(None, (kind.without_tp for kind in self._kinds)), None)
         without_cp = next(filter(None, (kind.without_cp for kind in self._kinds)), None)
         return " ".join(
             [
-                f"hpsearch has no description of {self.family}, so its layers were mapped to known blocks by their "
-                "modules and weight shapes. Its parameter count is exact, and its time and activations are those "
-                "of the blocks.",
+                f"hpsearch has no built-in description of {self.family}, so its layers were mapped to known blocks "
+                "by their modules and weight shapes. Its parameter count is exact. Its time and activation memory "
+                "are estimated from those blocks.",
                 *approximations(self.survey, self._kinds),
                 *exclusions(without_tp, without_cp, self._without_pp),
             ]
@@ -87,7 +87,7 @@ class Other(LlamaLike):
 
     @property
     def _without_pp(self) -> str | None:
-        """A stage is taken to need only its own weights and the hidden states of the stage before it."""
+        """Why PP is not searched. A stage must need only its own weights and the previous stage's hidden states."""
         survey = self.survey
         modules = [module for kind in survey.kinds for module in kind.modules]
         outside = [weight for part in (survey.before, survey.after) for weight in part.weights]
@@ -98,11 +98,11 @@ class Other(LlamaLike):
         if survey.repeats_layers:
             return "it runs its layers several times"
         if any("per_layer" in weight.name for weight in outside):
-            return "each of its layers has an input of its own from the embedding"
+            return "each of its layers takes a separate input from the embedding"
         if any("Cross" in module.kind for module in modules):
             return "some of its layers attend to a second sequence"
         if sum(one.size for one in outside if one.use != "other") > self.inspected.layer_parameters / 3:
-            return "much of its work is outside its list of layers"
+            return "much of its computation is outside its list of layers"
         return None
 
     def _mapped(self, part: Part) -> Mapped:

@@ -16,7 +16,7 @@ class Phi3(Windowed):
         Windowed.modules,
         trains_whole=True,
         lora_targets={
-            **dict.fromkeys(Windowed.modules.lora_targets, ()),  # PEFT passes over the names that a model lacks
+            **dict.fromkeys(Windowed.modules.lora_targets, ()),  # PEFT ignores names that a model lacks
             **{"qkv_proj": ("qkv",), "o_proj": ("out",), "gate_up_proj": ("gate_up",), "down_proj": ("down",)},
         },
         usual_lora_targets=("qkv_proj",),

@@ -36,7 +36,7 @@ _WIDEST_TIED_QWEN3 = 2560
 
 
 class _Qwen(Windowed):
-    """Windows are in the upper layers, if they are switched on."""
+    """If sliding windows are enabled, they apply to the upper layers."""
 
     def with_any_windows_of(self, config: ConfigJson) -> Self:
         if not config.flag("use_sliding_window", False):

@@ -14,7 +14,7 @@ ROUTER = Router(balancing_loss=0.001)
 
 @dataclass(frozen=True, kw_only=True)
 class QwenExperts(Sparse):
-    """Qwen's keys for experts, and its norm on each head."""
+    """Reads Qwen's config keys for experts, and adds its norm on each head."""
 
     experts_keys = ("num_experts", "num_local_experts")
 

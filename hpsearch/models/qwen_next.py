@@ -16,7 +16,7 @@ from hpsearch.models.windows import FULL
 
 LINEAR = "linear_attention"
 _EVERY_FOURTH = every(4, FULL, LINEAR)
-_SIZES = {  # each field, and its key
+_SIZES = {  # each field with its config key
     "linear_key_heads": "linear_num_key_heads",
     "linear_value_heads": "linear_num_value_heads",
     "linear_key_dim": "linear_key_head_dim",

@@ -42,8 +42,16 @@ def qwen3_vision(config: ConfigJson, feeds_several_layers: bool) -> Vision:
     return replace(vision, projectors=1 + further, small_parameters=small)
 
 
+class _WithVision:
+    """Gives the standard shapes of a text family the vision tower that its config has by default."""
+
+    @classmethod
+    def usual_shapes(cls) -> list[Any]:
+        return [shape.with_usual_vision() for shape in super().usual_shapes()]  # type: ignore[misc]
+
+
 @dataclass(frozen=True, kw_only=True)
-class Qwen2Vl(Qwen2):
+class Qwen2Vl(_WithVision, Qwen2):
     family: str = "qwen2_vl"
     model_type = "qwen2_vl_text"
     vision_type = "qwen2_vl"
@@ -61,12 +69,8 @@ class Qwen2Vl(Qwen2):
         ffn_size = int(width * (tower.positive("mlp_ratio", most=1024) or 4))
         return _vision(config, width, ffn_size, depth=32, patch=14, outputs=cls.projected_key)
 
-    @classmethod
-    def usual_shapes(cls) -> list[Self]:
-        return [shape.with_usual_vision() for shape in super().usual_shapes()]
-
     def transformers_keys(self) -> dict[str, Any]:
-        """Its three axes of position share out the angles of a head."""
+        """Adds the M-RoPE sections, which divide a head's rotary angles among the three position axes."""
         pairs, keys = self.head_dim // 2, super().transformers_keys()
         sections = [pairs - 2 * (spatial := pairs * 3 // 8), spatial, spatial]
         return keys | {"rope_scaling": keys.get("rope_scaling", {"rope_type": "default"}) | {"mrope_section": sections}}
@@ -93,7 +97,7 @@ class Qwen25Vl(Qwen2Vl):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen3Vl(Qwen3):
+class Qwen3Vl(_WithVision, Qwen3):
     family: str = "qwen3_vl"
     model_type = "qwen3_vl_text"
     vision_type = "qwen3_vl"
@@ -107,13 +111,9 @@ class Qwen3Vl(Qwen3):
     def read_vision(cls, config: ConfigJson) -> Vision:
         return qwen3_vision(config, feeds_several_layers=True)
 
-    @classmethod
-    def usual_shapes(cls) -> list[Self]:
-        return [shape.with_usual_vision() for shape in super().usual_shapes()]
-
 
 @dataclass(frozen=True, kw_only=True)
-class Qwen3VlMoe(Qwen3Moe):
+class Qwen3VlMoe(_WithVision, Qwen3Moe):
     family: str = "qwen3_vl_moe"
     model_type = "qwen3_vl_moe_text"
     vision_type = "qwen3_vl_moe"
@@ -127,7 +127,3 @@ class Qwen3VlMoe(Qwen3Moe):
     @classmethod
     def read_vision(cls, config: ConfigJson) -> Vision:
         return qwen3_vision(config, feeds_several_layers=True)
-
-    @classmethod
-    def usual_shapes(cls) -> list[Self]:
-        return [shape.with_usual_vision() for shape in super().usual_shapes()]

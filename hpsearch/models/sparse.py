@@ -1,4 +1,4 @@
-"""What today's mixtures of experts have in common: dense layers among the sparse ones, and shared experts."""
+"""The base of current mixtures of experts, which can have dense layers among the sparse ones, and shared experts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,11 +17,11 @@ _ALL_SPARSE = Pattern(repeated=(SPARSE,))
 
 @dataclass(frozen=True, kw_only=True)
 class Sparse(LlamaLike):
-    """`ffn_hidden_size` is that of a routed expert."""
+    """`ffn_hidden_size` is the FFN size of one routed expert."""
 
     balances_stages = True
     scaled_with_width: ClassVar[tuple[str, ...]] = ("ffn_hidden_size", "dense_ffn_size", "shared_ffn_size")
-    experts_keys: ClassVar[tuple[str, ...]] = ("num_local_experts", "num_experts")  # its config's name first
+    experts_keys: ClassVar[tuple[str, ...]] = ("num_local_experts", "num_experts")  # its config's own key comes first
 
     dense_ffn_size: int = 0
     shared_ffn_size: int = 0  # of all shared experts together
@@ -30,7 +30,7 @@ class Sparse(LlamaLike):
 
     @classmethod
     def experts_of(cls, config: ConfigJson, count: int, per_token: int) -> dict[str, Any]:
-        """Its fields for how many there are, given a family's defaults."""
+        """Reads the number of experts and the experts per token, given a family's defaults."""
         key = next((key for key in cls.experts_keys if config.values.get(key) is not None), cls.experts_keys[0])
         return {
             "num_experts": config.whole(key, count, MOST_EXPERTS),
@@ -55,7 +55,7 @@ class Sparse(LlamaLike):
         return [by_type[name] for name in self.mlp_pattern.spelled_out(self.num_layers)]
 
     def routing(self) -> Router:
-        """Groups that no longer suit the number of experts are dropped."""
+        """The router, without its expert groups if they do not suit the current number of experts."""
         router = self.router
         size, left_over = divmod(self.num_experts, router.groups)
         suits = not left_over and size > 1 and size * router.groups_per_token >= self.experts_per_token
@@ -70,12 +70,12 @@ class Sparse(LlamaLike):
 
 
 def every(step: int, wanted: str, others: str) -> Pattern:
-    """The last of each so many layers is of the wanted type."""
+    """A pattern in which every `step`-th layer has the type `wanted`."""
     return Pattern(repeated=(*[others] * (step - 1), wanted))
 
 
 def grouped_router(config: ConfigJson, groups: int, groups_per_token: int, scale: float) -> Router:
-    """DeepSeek-V3's, given a family's defaults. Its bias balances the experts in place of a loss."""
+    """Reads a DeepSeek-V3 router, given a family's defaults. A bias balances its experts instead of a loss."""
     groups = config.whole("n_group", groups, MOST_EXPERTS)
     return Router(
         score="sigmoid",

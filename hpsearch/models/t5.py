@@ -11,7 +11,7 @@ from hpsearch.models.config_json import WIDEST, ConfigJson
 from hpsearch.models.modules import Modules
 from hpsearch.models.transformer import Transformer, stated, ungrouped_problem
 
-_INPUTS, _TARGETS = 512, 128  # of span corruption
+_INPUTS, _TARGETS = 512, 128  # the sequence lengths of span corruption
 # Layers in each stack, hidden size, FFN size, heads and their size. All but the 4-, 24x1024- and 96-layer rows and
 # the first are bignlp-hp-tool's.
 _SHAPES = (
@@ -42,7 +42,7 @@ class T5(Transformer):
     modules = Modules(
         auto_class="AutoModelForSeq2SeqLM",
         embedding="shared",
-        stack="block",  # of the encoder and of the decoder
+        stack="block",  # in both the encoder and the decoder
         before_head=("decoder.final_layer_norm",),
         norms=("*.layer_norm",),
         blocks=("*Attention", "*.DenseReluDense"),
@@ -57,14 +57,14 @@ class T5(Transformer):
     gated_mlp: bool = True
     num_decoder_layers: int
     decoder_seq_length: int = _TARGETS
-    position_buckets: int = 32  # of the bias for relative positions
+    position_buckets: int = 32  # the buckets of the relative position bias
 
     @classmethod
     def read(cls, config: ConfigJson) -> Self:
         mlp = config.text("feed_forward_proj", cls.usual_mlp)
         keys = {"layers": "num_layers", "hidden": "d_model", "heads": "num_heads"}
         sizes = config.sizes(**keys, ffn=config.required("d_ff"), longest=_INPUTS, tied=True)
-        # transformers 5 saves every T5 as tied, and marks those that were not by the scaling that goes with it.
+        # transformers 5 saves every T5 as tied, and marks an untied one with scale_decoder_outputs=false.
         sizes["tied_embeddings"] = sizes["tied_embeddings"] and config.flag("scale_decoder_outputs", True)
         activation = "gelu_new" if mlp == "gated-gelu" else mlp.removeprefix("gated-")
         return cls(
@@ -96,7 +96,7 @@ class T5(Transformer):
         return ungrouped_problem(self)
 
     def build(self) -> Model:
-        """Both sequences are embedded on the first stage and pass through every stage, so no third needs the table."""
+        """Both sequences are embedded on the first stage and pass through all stages, so no other needs the table."""
         length, targets = self.seq_length, replace(self, seq_length=self.decoder_seq_length)
         norm, own = targets.norm(), targets.attention()
         cross = replace(own, causal=False, memory_length=length, position_bias=False)

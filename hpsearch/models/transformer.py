@@ -1,4 +1,4 @@
-"""The base of every architecture: the sizes that they share, and a plain stack of attention and MLP to vary."""
+"""The base of every architecture: the sizes that they share, and a plain stack of attention and MLP layers."""
 
 import math
 from collections.abc import Sequence
@@ -18,33 +18,36 @@ _NEAR_ENOUGH = 0.06  # sizes are round names: "7b" has 6.66 billion parameters
 
 @dataclass(frozen=True, kw_only=True)
 class Transformer(Shape):
-    """An architecture is a subclass, with a field for each option of its own. Its blocks are GPT's until it says."""
+    """Each architecture is a subclass that adds fields for its options.
+
+    The blocks are GPT's unless it overrides them.
+    """
 
     model_type: ClassVar[str]  # its name in a config.json
     other_types: ClassVar[tuple[str, ...]] = ()  # publishers' names that transformers lacks
-    vision_type: ClassVar[str | None] = None  # the name of a config.json that has it beside a vision tower
-    is_tied_with_vision: ClassVar[bool] = False  # unless such a config says otherwise
-    projected_key: ClassVar[str] = "out_hidden_size"  # under which that tower's config repeats the hidden size
+    vision_type: ClassVar[str | None] = None  # the model_type of a config.json that combines it with a vision tower
+    is_tied_with_vision: ClassVar[bool] = False  # the default of tie_word_embeddings in such a config
+    projected_key: ClassVar[str] = "out_hidden_size"  # the key under which the tower's config repeats the hidden size
     modules: ClassVar[Modules]
     balances_stages: ClassVar[bool] = False
-    scaled_with_width: ClassVar[tuple[str, ...]] = ("ffn_hidden_size",)  # the fields that follow a new hidden size
-    batches: ClassVar[tuple[tuple[float, int], ...]] = ()  # the usual global batch below each size, if it has its own
+    scaled_with_width: ClassVar[tuple[str, ...]] = ("ffn_hidden_size",)  # the fields that scale with the hidden size
+    batches: ClassVar[tuple[tuple[float, int], ...]] = ()  # pairs of a parameter limit and the default batch below it
 
     num_layers: int
     hidden_size: int
-    ffn_hidden_size: int  # of each expert, where there are experts
+    ffn_hidden_size: int  # the size of one expert, in a mixture of experts
     num_heads: int
     num_kv_heads: int
     vocab_size: int
     seq_length: int
-    head_size: int | None = None  # where it is not hidden_size / num_heads; read it as head_dim
+    head_size: int | None = None  # set if it is not hidden_size / num_heads; read it through head_dim
     num_experts: int = 0
     experts_per_token: int = 0
     tied_embeddings: bool = True
     gated_mlp: bool = False
 
-    # None is the family's usual.
-    activation: str | None = None  # by transformers' name for it
+    # For these four, None means the family's default.
+    activation: str | None = None  # under its name in transformers
     max_positions: int | None = None
     rope_theta: float | None = None
     norm_eps: float | None = None
@@ -52,9 +55,9 @@ class Transformer(Shape):
     rope_scaling: RopeScaling | None = field(default=None, metadata=UNTIMED)
     mtp_layers: int = 0  # for multi-token prediction
     vision: Vision | None = None
-    image_tokens: int = 0  # those of a sample's tokens that come from the vision tower
+    image_tokens: int = 0  # the tokens of each sample that come from the vision tower
 
-    # Where a shape comes from.
+    # Creating a shape.
 
     @classmethod
     def read(cls, config: ConfigJson) -> Self:
@@ -62,7 +65,7 @@ class Transformer(Shape):
 
     @classmethod
     def read_with_vision(cls, config: ConfigJson) -> Self:
-        """From a config of its `vision_type`. Older ones have the language model's keys at the top."""
+        """Reads a config of type `vision_type`. Older ones have the language model's keys at the top level."""
         text = config.section("text_config") if config.values.get("text_config") else config
         tied = config.flag("tie_word_embeddings", text.flag("tie_word_embeddings", cls.is_tied_with_vision))
         shape, vision = cls.read(text), cls.read_vision(config)
@@ -80,14 +83,14 @@ class Transformer(Shape):
 
     @classmethod
     def usual_shapes(cls) -> list[Self]:
-        """Well-tried proportions, from small to large."""
+        """The family's standard shapes, from small to large."""
         raise NotImplementedError
 
     @classmethod
     def sized(
         cls, layers: int, hidden: int, ffn: int, heads: int, kv_heads: int, vocab: int, length: int, **options: Any
     ) -> Self:
-        """From a row of a table."""
+        """Builds a shape from a row of a table of sizes."""
         return cls(
             num_layers=layers,
             hidden_size=hidden,
@@ -101,7 +104,7 @@ class Transformer(Shape):
 
     @classmethod
     def of_size(cls, parameters: float) -> Self:
-        """The nearest well-tried shape, made deeper or shallower if its size is not near enough."""
+        """The nearest standard shape, with layers added or removed if its size is not close enough."""
         shape = min(cls.usual_shapes(), key=lambda shape: abs(math.log(shape.build().num_parameters / parameters)))
         size = shape.build().num_parameters
         if abs(size / parameters - 1) <= _NEAR_ENOUGH:
@@ -111,19 +114,19 @@ class Transformer(Shape):
         return shape.with_layers(max(1, shape.num_layers + round((parameters - size) / per_layer)))
 
     def with_layers(self, layers: int) -> Self:
-        """An encoder-decoder gets so many in each stack."""
+        """The shape with this many layers. An encoder-decoder gets this many in each stack."""
         return replace(self, num_layers=layers)
 
     def with_length(self, length: int, decoder_length: int | None = None) -> Self:
-        """Only an encoder-decoder has a second length. Unless that is given, it keeps its proportion to the first."""
+        """The shape at another sequence length. An encoder-decoder's second length scales with it unless given."""
         return replace(self, seq_length=length)
 
     def widths_for(self, hidden_size: int) -> dict[str, int]:
-        """The fields that keep their proportion to another hidden size."""
+        """The values of the fields that scale with the hidden size, for a new hidden size."""
         return {name: hidden_size * getattr(self, name) // self.hidden_size for name in self.scaled_with_width}
 
     def head_size_for(self, hidden_size: int, heads: int) -> int | None:
-        """Heads share out another hidden size between them, where they can."""
+        """The head size for a new hidden size: None if the heads divide it evenly, or else the current one."""
         return None if hidden_size % heads == 0 else self.head_size
 
     def problem(self) -> str | None:
@@ -134,7 +137,7 @@ class Transformer(Shape):
     def head_dim(self) -> int:
         return self.head_size or self.hidden_size // self.num_heads
 
-    # Its blocks.
+    # Building the blocks.
 
     def build(self) -> Model:
         towers = [self.vision.tower(self.image_tokens, self.seq_length, self.hidden_size)] if self.vision else []
@@ -160,11 +163,11 @@ class Transformer(Shape):
         )
 
     def layers(self) -> tuple[Layer, ...]:
-        """Build each kind once and repeat it, since there may be thousands."""
+        """Builds each kind of layer once and repeats it, since there may be thousands of layers."""
         return tuple(map(cache(self.layer), self.attentions(), self.mlps()))
 
     def attentions(self) -> Sequence[Block]:
-        """For each layer, its attention or what stands in that place."""
+        """Each layer's attention, or the block that replaces it."""
         return [self.attention()] * self.num_layers
 
     def mlps(self) -> Sequence[Mlp]:
@@ -219,7 +222,7 @@ class Transformer(Shape):
     # For the built-in engine.
 
     def transformers_keys(self) -> dict[str, Any]:
-        """Those of its config class that give this shape, without dropout or special tokens."""
+        """The arguments of the transformers config class for this shape, without dropout or special tokens."""
         return {
             **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
             "vocab_size": self.vocab_size,
@@ -231,7 +234,7 @@ class Transformer(Shape):
         }
 
     def transformers_config(self) -> tuple[str, dict[str, Any]]:
-        """Its model_type and its keys, with those of its vision tower."""
+        """The model_type and config arguments, including those of any vision tower."""
         keys = self.transformers_keys()
         if not (self.vision and self.vision_type):
             return self.model_type, keys
@@ -252,7 +255,7 @@ class Transformer(Shape):
         return self.trains_whole or self.modules.generates_whole
 
     def activation_or(self, usual: str) -> str:
-        """GELU's tanh formula runs as one kernel, whichever of its names the model has for it."""
+        """The activation's name, or `usual`. All tanh approximations of GELU map to the one with a fused kernel."""
         name = self.activation or usual
         return "gelu_pytorch_tanh" if name in ("gelu_new", "gelu_fast") else name
 
@@ -263,20 +266,20 @@ def shape_of(model: Model) -> Transformer:
 
 
 def stated(**keys: object) -> dict[str, Any]:
-    """Those that are not None. The rest take transformers' defaults."""
+    """Drops the keys whose value is None, so that they take transformers' defaults."""
     return {key: value for key, value in keys.items() if value is not None}
 
 
 def ungrouped_problem(shape: Transformer) -> str | None:
-    """The problem of a shape whose family gives every head keys and values of its own."""
+    """Why a shape is invalid in a family that has no grouped-query attention, or None."""
     if shape.num_kv_heads != shape.num_heads:
-        allowed = f"in {shape.family} it equals num_heads={shape.num_heads}"
+        allowed = f"in {shape.family} it must equal num_heads={shape.num_heads}"
         return f"num_kv_heads={shape.num_kv_heads} is not allowed: {allowed}."
     return None
 
 
 def even_heads_problem(shape: Transformer) -> str | None:
-    """Likewise, where the heads also divide the hidden size between them."""
+    """Like `ungrouped_problem`, for a family whose head size must also be hidden_size / num_heads."""
     if shape.head_dim * shape.num_heads != shape.hidden_size:
-        return f"head_dim={shape.head_dim} is not allowed: in {shape.family} it is hidden_size / num_heads."
+        return f"head_dim={shape.head_dim} is not allowed: in {shape.family} it must equal hidden_size / num_heads."
     return ungrouped_problem(shape)

@@ -1,4 +1,4 @@
-"""The vision transformer of a model that also sees images, and what projects its output into the language model."""
+"""The vision transformer of a multimodal model, and the projector from its output to the language model."""
 
 import json
 import math
@@ -18,26 +18,26 @@ class Vision:
     heads: int
     patch_values: int  # the pixels of one patch, times their channels and frames
     patches_per_token: int
-    tokens_per_image: int | None = None  # None where it takes images of any size
-    extra_patches: int = 0  # of each image, such as a class token
+    tokens_per_image: int | None = None  # None if it accepts images of any size
+    extra_patches: int = 0  # per image, such as a class token
     rotary: bool = True
     is_like_llama: bool = False  # with RMSNorm and a gated MLP
-    window: int | None = None  # the patches that see each other, in all layers but the global ones
+    window: int | None = None  # the patches in an attention window, in all layers but the global ones
     global_layers: tuple[int, ...] = ()
-    projector: tuple[int, ...]  # the widths of an image token on its way to the language model, but for the last
-    # The last projection's, where a config does not make them meet their neighbours. transformers' defaults do not.
+    projector: tuple[int, ...]  # the widths of an image token through the projector, except the final one
+    # The last projection's sizes, if they do not match its neighbours, as happens with transformers' defaults.
     last_inputs: int | None = None
     last_outputs: int | None = None
-    projectors: int = 1  # any beyond the first feed the outputs of earlier layers to the language model
+    projectors: int = 1  # any after the first feed the outputs of earlier layers to the language model
     projector_bias: bool = True
-    small_parameters: int  # those that take no product: positions, biases and norms outside its layers
+    small_parameters: int  # parameters outside its layers that need no matmul: positions, biases and norms
 
     @property
     def keys(self) -> dict[str, Any]:
         return dict(json.loads(self.config))
 
     def tower(self, image_tokens: int, length: int, hidden: int) -> VisionTower:
-        """Where images may have any size, a sample is taken to have one."""
+        """Builds the tower. If images may have any size, each sample is assumed to have one image."""
         tokens = self.tokens_per_image or max(image_tokens, 1)
         patches = tokens * self.patches_per_token
         last = self.last_inputs or self.projector[-1], self.last_outputs or hidden

@@ -27,7 +27,7 @@ class Windowed(LlamaLike):
 
     @property
     def full_attention_layers(self) -> tuple[int, ...]:
-        """As stored trials state them: those that the config lists, and any that a deeper model's windows add."""
+        """The full-attention layers as stored trials record them, over the config's depth or the model's if greater."""
         depth = max(self.num_layers if self.sliding_window else 0, self.window_pattern.listed)
         types = self.window_pattern.spelled_out(depth)
         return tuple(layer for layer, name in enumerate(types) if name == FULL)
@@ -40,7 +40,7 @@ class Windowed(LlamaLike):
         return replace(self.attention(), window=self.sliding_window)
 
     def window_keys(self) -> dict[str, Any]:
-        """For a config class that takes the type of each layer."""
+        """The window's keys, for a config class that takes the type of each layer."""
         return {"sliding_window": self.sliding_window, "layer_types": list(self._layer_types())}
 
     def _layer_types(self) -> tuple[str, ...]:

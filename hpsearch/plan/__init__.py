@@ -1,1 +1,1 @@
-"""Which layouts are valid, and which of them fit. Nothing here runs a model or touches a file."""
+"""Decides which layouts are valid, and which of them fit. Nothing here runs a model or touches a file."""

@@ -1,4 +1,4 @@
-"""When a plan has no layout that fits: the cause, and the nearest fix."""
+"""Explains why a plan has no layout that fits, and suggests the smallest change that would help."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ def why_nothing_fits(plan: TrainingPlan) -> str:
     if leanest is None:
         return " ".join(filter(None, [cause, _valid_batch(plan) or _fix(plan)]))
     left = plan.capacity - plan.estimate(leanest.layout).memory.total
-    fix = f"Lower memory_headroom to accept the {readable(left)} that it leaves." if left >= 0 else _fix(plan)
+    fix = f"That leaves {readable(left)} free. Lower memory_headroom to accept it." if left >= 0 else _fix(plan)
     ruled_out, not_planned = _ruled_out(plan, anywhere=not fix), _not_planned(plan, is_stuck=not fix)
     first = "a trainer that can run it" if ruled_out else None if not_planned else "a smaller model"
     return " ".join(filter(None, [cause, ruled_out, not_planned, fix or _last_resorts(plan, first)]))
@@ -35,9 +35,9 @@ def why_nothing_fits(plan: TrainingPlan) -> str:
 
 def cause_of_no_fit(plan: TrainingPlan) -> str:
     if leanest := _leanest(plan):
-        return f"No layout fits in memory. The leanest is {leanest.layout.name}: {leanest.reason}."
+        return f"No layout fits in memory. The closest to fitting is {leanest.layout.name}: {leanest.reason}."
     reasons = Counter(row.reason for row in plan.candidates)
-    # Where only the trainer refuses a layout, its reason is the one to act on.
+    # A reason that comes only from the trainer is the most useful, so it is listed first.
     last = {row.reason for row in plan.candidates if not refusal(plan.job, plan.profile, row.layout)}
     first = sorted(reasons, key=lambda reason: (reason not in last, -reasons[reason]))[:3]
     return f"No layout is valid: {'; '.join(first)}."
@@ -58,7 +58,7 @@ def _last_resorts(plan: TrainingPlan, first: str | None) -> str:
 
 
 def _fits_when_short(plan: TrainingPlan) -> bool:
-    """On any cluster. No length helps where the weights that one GPU must hold at once are too large."""
+    """Whether a short sequence fits on any cluster size. It cannot if the weights on one GPU are too large."""
     if plan.job.model.seq_length <= _SHORT_SEQUENCE:
         return False
     shape = shape_of(plan.job.model).with_length(_SHORT_SEQUENCE)
@@ -92,14 +92,17 @@ def _wider_space(plan: TrainingPlan) -> str | None:
 
 
 def _other_batch(plan: TrainingPlan) -> str | None:
-    """Where the batch allows too few replicas to shard over, or too few of the ways to arrange the GPUs."""
+    """Suggests another global batch, if this one allows too few replicas or too few arrangements of the GPUs."""
     if not (batch := _batch_that_fits(plan)):
         return None
-    return f"The global batch rules out the layouts that fit. With global_batch_size={batch}, one is predicted to fit."
+    return (
+        f"The global batch size rules out every layout that would fit. With global_batch_size={batch}, one is "
+        "predicted to fit."
+    )
 
 
 def _ruled_out(plan: TrainingPlan, anywhere: bool) -> str | None:
-    """Where it is the trainer's limits that leave only layouts which are too large: here, or else on any cluster."""
+    """Names a layout that would fit but for the trainer's limits, on this cluster or, if `anywhere`, on another."""
     able = replace(plan.profile, context_parallel=True, expert_parallel=True, zero_stages=_ZERO_STAGES)
     unruled = TrainingPlan(plan.job, able, replace(plan.space, rules=(), absent=frozenset()), type(plan.cost))
     for key, job in [("", plan.job), *(_clusters(plan.job) if anywhere else ())]:
@@ -110,7 +113,7 @@ def _ruled_out(plan: TrainingPlan, anywhere: bool) -> str | None:
 
 
 def _not_planned(plan: TrainingPlan, is_stuck: bool) -> str | None:
-    """What the mapping of a model or the workload leaves out. How much memory that would save is not known."""
+    """Names the parallelism that is not searched for this model or workload. Its memory savings are unknown."""
     model = plan.job.model
     rests = [block for block in model.layer_blocks if isinstance(block, Unmapped)]
     splits = [rest.tp_refusal(2, plan.profile) for rest in rests]
@@ -120,11 +123,11 @@ def _not_planned(plan: TrainingPlan, is_stuck: bool) -> str | None:
     if is_stuck and (finetuning := plan.job.finetuning) and not finetuning.is_pretraining:
         reasons.append("PP, CP and EP are searched only for plain pretraining")
     stated = "; ".join(filter(None, reasons))
-    return f"Your trainer may still have a layout that fits: {stated}." if stated else None
+    return f"Your trainer may have a layout that fits, outside what hpsearch searches: {stated}." if stated else None
 
 
 def _other_cluster(plan: TrainingPlan) -> str | None:
-    """With as little else changed as can be."""
+    """Suggests a cluster size on which a layout fits, changing as few other settings as possible."""
     for space in (plan.space, *[plan.space.on_auto()] * (plan.space != plan.space.on_auto())):
         on_auto = "" if space is plan.space else " and the sizes that you listed back on auto"
         with_batch = None
@@ -132,7 +135,7 @@ def _other_cluster(plan: TrainingPlan) -> str | None:
             other = plan.varied(job, space)
             if _one_that_fits(other):
                 return f"With {key}{on_auto}, a layout is predicted to fit."
-            if with_batch:  # the next size was no help, so a larger one would be a poor trade for the batch
+            if with_batch:  # the next size did not help either, so changing the batch is the better advice
                 break
             if batch := _batch_that_fits(other):
                 with_batch = f"With {key} and global_batch_size={batch}{on_auto}, a layout is predicted to fit."
@@ -142,7 +145,10 @@ def _other_cluster(plan: TrainingPlan) -> str | None:
 
 
 def _clusters(job: Job) -> Iterator[tuple[str, Job]]:
-    """Each with its key. Powers of two divide best, so even the next smaller one may hold what this one cannot."""
+    """Yields other cluster sizes, each with the key that selects it.
+
+    Powers of two divide best, so even the next smaller one may fit a layout when this cluster does not.
+    """
     hardware = job.hardware
     if hardware.device.kind != "cuda":
         return
@@ -159,7 +165,7 @@ def _clusters(job: Job) -> Iterator[tuple[str, Job]]:
 
 
 def _batch_that_fits(plan: TrainingPlan) -> int | None:
-    """A batch that the GPUs divide allows every arrangement of them. The answer is the nearest for one that fits."""
+    """The nearest global batch with which a layout fits. A multiple of the GPU count allows every arrangement."""
     job, gpus = plan.job, plan.job.hardware.world_size
     if job.global_batch_size % gpus == 0:
         return None
@@ -175,6 +181,6 @@ def _fits_with_batch(plan: TrainingPlan, batch: int) -> Layout | None:
 
 
 def _one_that_fits(plan: TrainingPlan) -> Layout | None:
-    """Larger micro-batches and interleaving only add memory, so they are not tried unless the user listed them."""
+    """Finds any layout that fits. Larger micro-batches and interleaving add memory, so are tried only if listed."""
     space = plan.space
     return plan.varied(space=space.listing(vp=space["vp"] or (1,), mbs=space["mbs"] or (1,))).best()

@@ -1,4 +1,4 @@
-"""What the plan of every workload is: its layouts, each refused or with an estimate, the best first."""
+"""The base class of every workload's plan: its layouts, best first, each with an estimate or a reason to reject it."""
 
 import gc
 from abc import ABC, abstractmethod
@@ -27,7 +27,7 @@ class Plan(ABC):
 
     @abstractmethod
     def offers(self, layout: Layout) -> bool:
-        """Whether it is valid and within the space, so that a stored trial of it counts."""
+        """Whether the layout is valid and in the search space, so that a stored trial of it counts."""
 
     @abstractmethod
     def _rows(self) -> Iterable[Candidate]: ...
@@ -41,15 +41,15 @@ class Plan(ABC):
         return False
 
     def variant_of(self, layout: Layout) -> Layout:
-        """A predicted ranking has only the best of the layouts that share this."""
+        """A key for near-identical layouts. A predicted ranking keeps only the best layout for each key."""
         return layout
 
     def choice_of(self, layout: Layout) -> Layout:
-        """Layouts that are variants of one choice to the user share this."""
+        """A key that is shared by the layouts that a user would see as variants of one choice."""
         return layout
 
     def different_first(self, ranked: Iterable[Layout], count: int | None) -> list[Layout]:
-        """So many, in their order: the best of each choice, and further variants only if the choices run out."""
+        """Keeps `count` layouts in order: the best of each choice, and other variants only if the choices run out."""
         variants, choices = dict[Layout, Layout](), dict[Layout, Layout]()
         for layout in ranked:
             variants.setdefault(self.variant_of(layout), layout)
@@ -60,7 +60,7 @@ class Plan(ABC):
         return [layout for layout in variants.values() if layout in kept]
 
     def imbalance_bytes(self, layout: Layout) -> float:
-        """What the fullest device needs beyond a trial's peak, since trials spread tokens evenly over the experts."""
+        """The memory that uneven routing adds to a trial's peak, since trials route tokens evenly over the experts."""
         return 0
 
     def estimate(self, layout: Layout) -> Estimate:
@@ -73,7 +73,7 @@ class Plan(ABC):
 
     @cached_property
     def candidates(self) -> list[Candidate]:
-        """Those that fit, the best first; then those that do not; then the invalid ones."""
+        """All layouts: first those that fit, best first; then those that do not fit; then the invalid ones."""
 
         def place(row: Candidate) -> tuple[int, float]:
             cost = self.objective.cost(row.layout, row.estimate.step_time) if row.estimate else 0
@@ -96,7 +96,7 @@ class Plan(ABC):
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """A plan keeps nearly all that it makes, so the collector would spend a sixth of its time to find nothing."""
+    """Pauses garbage collection. A plan keeps nearly all its objects, so collecting wastes a sixth of its time."""
     with ExitStack() as later:
         if gc.isenabled():
             gc.disable()

@@ -1,4 +1,4 @@
-"""Branch and bound: a branch is listed, and a layout is costed, only once its bound is the lowest that is left."""
+"""Branch and bound: a branch is expanded, or a layout estimated, only when its lower bound is the lowest one left."""
 
 import heapq
 import math
@@ -15,7 +15,7 @@ from hpsearch.plan.space import LayoutTree
 from hpsearch.plan.tunings import Tunings
 
 Scored = tuple[float, Layout]
-Step = Callable[[Layout], Iterable[Scored]]  # from a node of the tree to those below it, each with its bound or cost
+Step = Callable[[Layout], Iterable[Scored]]  # maps a tree node to its children, each with its bound or cost
 
 
 class BranchAndBound:
@@ -28,7 +28,7 @@ class BranchAndBound:
         self._within: dict[float, list[Layout]] = {}
 
     def branches(self, limit: float) -> list[Layout]:
-        """Those that may have a layout within so much memory, the most promising first."""
+        """The branches that may have a layout within `limit` bytes, the most promising first."""
         if limit not in self._within:
             found = (branch for grid in self._grids for branch in self._branches_of(grid, limit))
             self._within[limit] = sorted(found, key=self._least_time)
@@ -42,7 +42,10 @@ class BranchAndBound:
         admits: Callable[[Layout], bool],
         within: float,
     ) -> Iterator[Layout]:
-        """What `timed` makes of the layouts of some branches, or of all. None may need more memory than `limit`."""
+        """Yields the layouts that `timed` returns for `branches`, or for all branches, fastest first.
+
+        No layout that `timed` returns may need more memory than `limit`.
+        """
 
         def branches_of(grid: Layout) -> list[Scored]:
             branches = self._tree.branches(grid, lambda branch: outlined(branch) < math.inf)
@@ -58,12 +61,12 @@ class BranchAndBound:
             least, found = self._least_work(branch, limit) or Work(), []
             for _, alike in groupby(filter(admits, self._bases(branch)), attrgetter("vp")):
                 first, *others = alike
-                bound = bounds.rough_time(tunings.at_best(first), least)  # ZeRO does not enter it
+                bound = bounds.rough_time(tunings.at_best(first), least)  # this bound does not depend on ZeRO
                 found += [(bound, base) for base in (first, *others)]
             return found
 
         def closer(plain: Layout) -> list[Scored]:
-            """A layout that fits by recomputing modules may need no whole layer recomputed."""
+            """A tighter bound. A layout that fits by recomputing modules may need no checkpointed layers."""
             if bounds.checkpoints(plain, limit) and all(
                 bounds.checkpoints(one, limit) for one in tunings.leanest(plain)
             ):
@@ -89,7 +92,7 @@ class BranchAndBound:
         return (layout for _, layout in found)
 
     def leanest(self, sized: Step, guess: float) -> Layout | None:
-        """Looks within twice the guess first, which leaves the largest branches unlisted."""
+        """The layout that needs the least memory. It looks within twice `guess` first, which skips large branches."""
 
         def bases(branch: Layout) -> list[Scored]:
             return [(self._least_memory(branch), base) for base in self._bases(branch)]
@@ -133,7 +136,7 @@ class BranchAndBound:
         return [base for base, reason in self._tree.layouts_of(branch) if not reason]
 
     def _lowest_first(self, roots: Iterable[Scored], *steps: Step, most: float = math.inf) -> Iterator[Scored]:
-        """What the last step gives, up to `most`. Equal costs come in the order in which the tree lists them."""
+        """Yields the last step's results in order of cost, up to `most`. Ties come in the tree's order."""
         serial = count()
         heap: list[tuple[float, int, Any, Layout]] = [(bound, 0, next(serial), root) for bound, root in roots]
         heapq.heapify(heap)

@@ -1,4 +1,4 @@
-"""What a job would gain from a change that is not the search's to make."""
+"""Estimates what a job would gain from a change that only the user can make."""
 
 from dataclasses import replace
 
@@ -11,13 +11,16 @@ _WORTH_MENTIONING = 1.03
 
 
 def faster_than(plan: TrainingPlan, seconds: float) -> tuple[Layout, float] | None:
-    """Its best layout with its gain, if that is worth a word."""
+    """The plan's best layout and its gain over `seconds`, if the gain is worth mentioning."""
     best = plan.best(within=seconds / _WORTH_MENTIONING)
     return (best, seconds / plan.estimate(best).step_time - 1) if best else None
 
 
 def absent_library(plan: TrainingPlan) -> str | None:
-    """What each would gain. Row 1's grid, VP and MBS are kept, which is quick and understates the gain."""
+    """Says what each missing library would gain.
+
+    The winner's TP, PP, CP, VP and MBS are kept, which is fast but understates the gain.
+    """
     if not plan.fitting or not plan.job.model.num_experts:
         return None
     best, space, gains = plan.fitting[0].layout, plan.space, {}
@@ -31,11 +34,14 @@ def absent_library(plan: TrainingPlan) -> str | None:
         return None
     each = " and ".join(f"{gain:.0%} faster with the library {name}" for name, gain in gains.items())
     keys = " or ".join(f"libraries={name}" for name in gains)
-    return f"Training is predicted to be at least {each}. If your trainer has what was not found here, add {keys}."
+    return (
+        f"Training is predicted to be at least {each}. "
+        f"If such a library is installed where you train but was not found here, add {keys}."
+    )
 
 
 def awkward_batch(plan: TrainingPlan) -> str | None:
-    """A batch that the GPUs do not divide can rule out every good layout, and leave a poor winner."""
+    """Suggests a global batch that the GPU count divides, since any other can rule out every good layout."""
     batch, gpus = plan.job.global_batch_size, plan.job.hardware.world_size
     nearest = round(batch / gpus) * gpus
     if batch < 2 * gpus or nearest == batch or not plan.fitting:
@@ -47,5 +53,5 @@ def awkward_batch(plan: TrainingPlan) -> str | None:
     theirs = nearest / other.estimate(best).step_time
     return (
         f"{gpus} GPUs do not divide the global batch of {batch}, which rules out the best layouts. "
-        f"With {nearest}, training is predicted to be {theirs / ours - 1:.0%} faster."
+        f"With global_batch_size={nearest}, training is predicted to be {theirs / ours - 1:.0%} faster."
     )

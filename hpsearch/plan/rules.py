@@ -15,7 +15,7 @@ def refusal(job: Job, profile: Profile, layout: Layout) -> str | None:
 
 
 def refusal_on_grid(job: Job, profile: Profile, layout: Layout) -> str | None:
-    """The rules that are left once its grid is accepted."""
+    """Applies the remaining rules to a layout whose grid has already been accepted."""
     return (
         _chunk_refusal(job, layout)
         or batch_refusal(job, layout)
@@ -29,7 +29,7 @@ def refusal_on_grid(job: Job, profile: Profile, layout: Layout) -> str | None:
 
 
 def grid_refusal(job: Job, profile: Profile, layout: Layout) -> str | None:
-    """Whether the GPUs can be arranged so, whatever runs on them."""
+    """Why the GPUs cannot be arranged in this grid, whatever the other knobs are."""
     model, gpus, tp, cp = job.model, job.hardware.world_size, layout.tp, layout.cp
     replica = tp * layout.pp * cp
     if gpus % replica:
@@ -44,7 +44,7 @@ def grid_refusal(job: Job, profile: Profile, layout: Layout) -> str | None:
         lengths = " and ".join(map(str, model.lengths))
         return f"sequence parallelism needs TP x CP = {tp * cp} to divide the sequence length {lengths}"
     if layout.pp > model.total_layers + CHUNKS_WITHOUT_LAYERS:
-        return f"PP {layout.pp} leaves a stage empty, with only {model.total_layers} layers"
+        return f"PP {layout.pp} leaves a stage empty, since the model has only {model.total_layers} layers"
     return None
 
 
@@ -68,15 +68,15 @@ def batch_refusal(job: Job, layout: Layout) -> str | None:
 
 def checkpoint_refusal(layout: Layout) -> str | None:
     if layout.act_ckpt_layers and layout.act_ckpt_layers > max(layout.stage_layers):
-        piece = "chunk" if layout.vp > 1 else "stage"
-        return f"{layout.act_ckpt_layers} checkpointed layers, but no {piece} has more than {max(layout.stage_layers)}"
+        piece, most = "chunk" if layout.vp > 1 else "stage", max(layout.stage_layers)
+        return f"{layout.act_ckpt_layers} checkpointed layers are too many, since no {piece} has more than {most}"
     return None
 
 
 def _expert_refusal(job: Job, profile: Profile, layout: Layout) -> str | None:
     model, ep = job.model, layout.ep
     if layout.etp and not (model.num_experts and profile.folds_experts):
-        return f"{profile.name} splits experts as it splits attention" if model.num_experts else "ETP needs experts"
+        return f"{profile.name} needs ETP to equal TP" if model.num_experts else "ETP needs experts"
     if layout.etp and layout.tp > 1 and not layout.sequence_parallel:
         return "an ETP other than TP needs sequence parallelism"
     if layout.etp and layout.world_size % (grid := layout.etp * ep * layout.pp):
@@ -97,7 +97,7 @@ def _context_refusal(job: Job, profile: Profile, layout: Layout) -> str | None:
     if cp == 1:
         return None
     if not profile.context_parallel:
-        return f"{profile.name} has no context parallelism; plan CP for a trainer that has, such as megatron"
+        return f"{profile.name} has no context parallelism; plan CP for a trainer that has it, such as megatron"
     return model.cp_refusal(cp, layout.tp, job.flash_attention)
 
 
@@ -106,7 +106,7 @@ def _chunk_refusal(job: Job, layout: Layout) -> str | None:
     if layout.vp > 1 and layout.pp == 1:
         return f"interleaving (VP {layout.vp}) needs a pipeline, and PP is 1"
     if chunks > layers + CHUNKS_WITHOUT_LAYERS:
-        return f"PP x VP = {chunks} leaves a chunk empty, with only {layers} layers"
+        return f"PP x VP = {chunks} leaves a chunk empty, since the model has only {layers} layers"
     if len(layout.stage_layers) != chunks or sum(layout.stage_layers) != layers:
         return f"the stages do not hold exactly the {layers} layers in {chunks} chunks"
     return None
@@ -152,12 +152,14 @@ def _dispatcher_refusal(job: Job, profile: Profile, layout: Layout) -> str | Non
     if ranks == 1 or not job.model.num_experts:
         return f"the {name} dispatcher needs experts on several ranks"
     if ranks > (domain := job.hardware.domain) and ranks % domain:
-        return f"the {name} dispatcher needs the {domain} GPUs of a domain to divide ETP x EP = {ranks}"
+        return (
+            f"the {name} dispatcher needs ETP x EP = {ranks} to be a multiple of the {domain} GPUs in an NVLink domain"
+        )
     return None
 
 
 def tuning_refusal(job: Job, profile: Profile, layout: Layout) -> str | None:
-    """Of the knobs that are set last."""
+    """Applies the rules for the knobs that are set last: recomputed modules, CUDA graphs and overlaps."""
     return (
         (_recompute_refusal(job, profile, layout) if layout.recompute else None)
         or (_graph_refusal(job, profile, layout) if layout.cuda_graphs else None)
@@ -167,9 +169,9 @@ def tuning_refusal(job: Job, profile: Profile, layout: Layout) -> str | None:
 
 def _recompute_refusal(job: Job, profile: Profile, layout: Layout) -> str | None:
     if layout.act_ckpt_layers:
-        return "a layout recomputes either whole layers or modules"
+        return "a layout can recompute either whole layers or modules, but not both"
     if layout.recompute != options.CORE_ATTN and not profile.recomputes_modules:
-        return f"{profile.name} cannot recompute single modules"
+        return f"{profile.name} cannot recompute individual modules"
     if missing := layout.recompute & ~(job.model.recomputable | options.LAYERNORM | options.MLP):
         return f"this model has no {KNOBS['recompute'].spelled(missing)} to recompute"
     if job.numerics.fp8_recipe == "delayed" and layout.recompute & (options.LAYERNORM | options.MOE_ACT):
@@ -181,9 +183,12 @@ def _graph_refusal(job: Job, profile: Profile, layout: Layout) -> str | None:
     if profile.usual_graphs == "none":
         return f"{profile.name} has no CUDA graphs"
     if layout.cuda_graphs < options.FULL_GRAPH:
-        return "CUDA graphs of layers cannot be recomputed whole" if layout.act_ckpt_layers else None
+        return "CUDA graphs of layers cannot be combined with checkpointed layers" if layout.act_ckpt_layers else None
     if layout.ep > 1 and layout.dispatcher != options.HYBRIDEP and not job.numerics.expert_capacity:
-        return "a CUDA graph of the whole step needs HybridEP under EP, since the others wait for the token counts"
+        return (
+            "a CUDA graph of the whole step needs HybridEP under EP, since the other dispatchers make the CPU wait "
+            "for the token counts"
+        )
     return None
 
 
@@ -203,5 +208,5 @@ def _overlap_refusal(job: Job, profile: Profile, layout: Layout) -> str | None:
     if layout.ep == 1 or (layout.pp > 1 and layout.vp == 1) or layout.micro_batches(job.global_batch_size) == 1:
         return "EP overlap needs EP, several micro-batches, and a VP above 1 in any pipeline"
     if layout.act_ckpt_layers or layout.recompute & options.MOE:
-        return "EP overlap cannot recompute whole layers, or the module moe"
+        return "EP overlap cannot be combined with checkpointed layers, or with recomputing the module moe"
     return None

@@ -1,4 +1,4 @@
-"""The layouts that a measured search chooses among. The cost model may be wrong, so not only its favourites."""
+"""The layouts that a measured search chooses among. The cost model may be wrong, so they go beyond its favourites."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,13 +9,16 @@ from hpsearch.plan.space import grid_of
 from hpsearch.plan.training import TrainingPlan, base_of
 
 MEMORY_ERROR_FACTOR = 2  # a real trainer may need anything from half to twice what is predicted
-_FASTEST = 100  # at each of those amounts of memory, and on the grid of each leader
+_FASTEST = 100  # layouts kept at each of those memory limits, and on each leader's grid
 _MOST_GRIDS = 1000
 _LEADERS = 3
 
 
 def shortlist(plan: TrainingPlan, ranked: Sequence[Layout], tried: Sequence[Layout]) -> list[Layout]:
-    """Without checkpointing. All of them, unless the plan is pruned: then it grows around what turns out to be fast."""
+    """The candidate layouts, without checkpointing.
+
+    This is every layout unless the plan is pruned. Then the list grows around the layouts that prove to be fast.
+    """
     if not plan.is_pruned:
         return plan.bases
     near = (layout for leader in ranked[:_LEADERS] for layout in _fastest_on(plan, grid_of(leader)))
@@ -24,7 +27,7 @@ def shortlist(plan: TrainingPlan, ranked: Sequence[Layout], tried: Sequence[Layo
 
 @lru_cache(maxsize=1)
 def _to_start_with(plan: TrainingPlan) -> list[Layout]:
-    """The fastest, however much memory there turns out to be, and the fastest on each grid."""
+    """The fastest layouts at several memory limits, and the fastest layout on each grid."""
     limits = (plan.memory_limit * factor for factor in (1, MEMORY_ERROR_FACTOR, 1 / MEMORY_ERROR_FACTOR))
     fastest = [layout for limit in limits for layout in islice(plan.fastest(limit=limit), _FASTEST)]
     grids = islice(plan.branches(grid_of).values(), _MOST_GRIDS)

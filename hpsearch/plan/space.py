@@ -18,24 +18,24 @@ def _after_those_given(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(one for name in names for one in (*_after_those_given(KNOBS[name].given), name)))
 
 
-_SET_LAST = [*TUNING, KNOBS["recompute"], KNOBS["act_ckpt_layers"]]  # by the plan, with the help of the cost model
+_SET_LAST = [*TUNING, KNOBS["recompute"], KNOBS["act_ckpt_layers"]]  # the plan sets these with the cost model
 IN_THE_TREE = [KNOBS[name] for name in _after_those_given(KNOBS) if KNOBS[name].auto and KNOBS[name] not in _SET_LAST]
 _ARRANGING = _after_those_given(knob.name for knob in IN_THE_TREE if knob.is_parallelism and not knob.bounded)
-_OF_THE_GRID = [KNOBS[name] for name in _ARRANGING]  # they arrange the GPUs
-_FOLDED = _OF_THE_GRID[_ARRANGING.index("etp") :]  # onto the ranks that the others have arranged
+_OF_THE_GRID = [KNOBS[name] for name in _ARRANGING]  # these knobs arrange the GPUs
+_FOLDED = _OF_THE_GRID[_ARRANGING.index("etp") :]  # these map the experts onto the ranks that the others arranged
 _SPLITTING = [knob for knob in _OF_THE_GRID if knob not in _FOLDED]
 _BELOW_THE_GRID = [knob for knob in IN_THE_TREE if knob not in _OF_THE_GRID]
 _OF_A_BRANCH = [knob for knob in _BELOW_THE_GRID if not knob.bounded]
 _IN_ORDER_OF_LISTING = [*_OF_THE_GRID, *_BELOW_THE_GRID, *_SET_LAST]
 _WITHIN_A_BRANCH = {knob.name: knob.off for knob in KNOBS.values() if knob.bounded or knob in _SET_LAST}
 
-Listed = tuple[Layout, str | None]  # a layout that recomputes nothing, and why it is refused if it is
+Listed = tuple[Layout, str | None]  # a layout without recomputation, and why it is invalid, if it is
 
 
 class LayoutTree:
-    """Grids, the branches of each, and their layouts. Those of a branch differ only in knobs that are `bounded`.
+    """A tree of grids, their branches and their layouts. The layouts of a branch differ only in `bounded` knobs.
 
-    Values that the user listed always appear. Knobs on `auto` are not spelled out below a grid that is refused anyway.
+    Values that the user listed always appear. Knobs on `auto` are not enumerated below a grid that is invalid.
     """
 
     def __init__(self, job: Job, profile: Profile, space: Space) -> None:
@@ -44,7 +44,7 @@ class LayoutTree:
         self._plainer_cuts = cache(partial(plainer_cuts, job.model))
 
     def narrowed(self, **values: int) -> "LayoutTree":
-        """The tree in which these knobs have one value each. It shares the cuts that were made."""
+        """A tree in which each of these knobs has a single value. It shares this tree's cache of stage splits."""
         other = copy.copy(self)
         other._space = self._space.listing(**{knob: (value,) for knob, value in values.items()})
         return other
@@ -54,23 +54,23 @@ class LayoutTree:
             yield from self._completed(self._choices(grid, _BELOW_THE_GRID, self._is_open(grid, reason)), reason)
 
     def has_more_than(self, most: int) -> bool:
-        """Counts no further than it must, and applies no rule below a grid."""
+        """Whether there are more than `most` layouts. It stops counting early, and applies no rules below a grid."""
         grids = self._grids()
         chosen = (one for grid, why in grids for one in self._choices(grid, _BELOW_THE_GRID, self._is_open(grid, why)))
         return next(islice(chosen, most, None), None) is not None
 
     def refused_grids(self) -> Iterator[Listed]:
-        """One layout of each grid that can have no valid one."""
+        """Yields one example layout for each grid that can have no valid layout."""
         for grid, reason in self._grids():
             if not self._is_open(grid, reason):
                 yield next(self._completed(self._choices(grid, _BELOW_THE_GRID, spell_out=False), reason))
 
     def grids(self) -> list[Layout]:
-        """Those that can have a valid layout."""
+        """The grids that can have a valid layout."""
         return [grid for grid, reason in self._grids(keeps=self._may_be_open) if self._is_open(grid, reason)]
 
     def branches(self, grid: Layout, may_fit: Callable[[Layout], bool] = lambda branch: True) -> list[Layout]:
-        """Each is given as a layout whose `bounded` knobs are off, and which has no stages yet."""
+        """The grid's branches. Each is a layout whose `bounded` knobs are off, and which has no stages yet."""
 
         def below(start: Layout, knobs: Sequence[Knob]) -> list[Layout]:
             if not knobs:
@@ -88,13 +88,13 @@ class LayoutTree:
         return self._completed(self._choices(grid_of(branch), _BELOW_THE_GRID, within=branch), None)
 
     def has(self, base: Layout) -> bool:
-        """Whether it is one of the valid layouts."""
+        """Whether `base` is one of the tree's valid layouts."""
         grids = self._grids(within=base)
         is_open = any(grid == grid_of(base) and self._is_open(grid, reason) for grid, reason in grids)
         return is_open and (base, None) in self.layouts_of(base)
 
     def place(self, layout: Layout) -> list[int]:
-        """Sorts layouts into the order in which they are listed."""
+        """A sort key that puts layouts in the order in which the tree lists them."""
         values = ((self._space[knob.name], knob.stated_in(layout)) for knob in _IN_ORDER_OF_LISTING)
         return [listed.index(value) if listed else value for listed, value in values]
 
@@ -102,7 +102,7 @@ class LayoutTree:
         job, space = self._job, self._space
         splits = self._choices(Layout(dp=job.hardware.world_size, stage_layers=()), _SPLITTING, within=within)
         for grid in (one for split in filter(keeps, splits) for one in self._choices(split, _FOLDED, within=within)):
-            if grid.dp and grid.dp not in (space["dp"] or [grid.dp]):  # it has no key, but a layout's name can give it
+            if grid.dp and grid.dp not in (space["dp"] or [grid.dp]):  # DP has no key, but a layout's name can set it
                 continue
             is_split = space.sequence_parallel and grid.tp > 1 and splits_sequences(job.model, grid.tp * grid.cp)
             grid = grid.but(sequence_parallel=is_split)
@@ -112,7 +112,7 @@ class LayoutTree:
         return not reason and self._job.global_batch_size % grid.dp == 0
 
     def _may_be_open(self, split: Layout) -> bool:
-        """However the experts are folded onto it."""
+        """Whether this split can have a valid layout, for any ETP and EP."""
         has_layers = split.pp <= self._job.model.total_layers + CHUNKS_WITHOUT_LAYERS
         return has_layers and split.dp > 0 and self._job.global_batch_size % split.dp == 0
 
@@ -123,7 +123,7 @@ class LayoutTree:
     def _choices(
         self, start: Layout, knobs: Sequence[Knob], spell_out: bool = True, within: Layout | None = None
     ) -> Iterator[Layout]:
-        """Every way to set these knobs, or only those that stay in the branch of a layout."""
+        """Yields every combination of values for `knobs`, or only those in the same branch as `within`."""
         if not knobs:
             yield start
             return
@@ -143,7 +143,7 @@ class LayoutTree:
         return layout.but(dp=0 if left_over else dp)
 
     def _completed(self, choices: Iterable[Layout], reason: str | None) -> Iterator[Listed]:
-        """With their stages cut and the rules applied. `reason` is their grid's."""
+        """Splits each layout into stages and applies the rules. `reason` says why their grid is invalid, if it is."""
         job, accepted = self._job, set[Layout]()
         for chosen in choices:
             if _as_with_zero_1(job, chosen) in accepted and not self._space["zero_stage"]:
@@ -157,7 +157,7 @@ class LayoutTree:
             yield layout, refused
 
     def _as_the_trainer_takes_it(self, layout: Layout) -> Listed:
-        """With a plainer cut of its stages, if the trainer takes only that."""
+        """Falls back to a simpler split of the stages, if that is the only one that the trainer accepts."""
         job, space = self._job, self._space
         if not (refused := space.refusal(job, layout)):
             return layout, None
@@ -170,7 +170,7 @@ def grid_of(layout: Layout) -> Layout:
 
 
 def _as_with_zero_1(job: Job, layout: Layout) -> Layout | None:
-    """ZeRO 2 differs from 1 only between micro-batches."""
+    """The same layout under ZeRO 1, if it has only one micro-batch. ZeRO 2 differs only between micro-batches."""
     is_alike = layout.zero_stage == 2 and layout.mbs * layout.dp == job.global_batch_size
     return layout.but(zero_stage=1) if is_alike else None
 

@@ -1,4 +1,4 @@
-"""A job's layouts with their estimates, and the fewest checkpointed layers with which each fits."""
+"""A training job's layouts with their estimates, and the fewest checkpointed layers with which each one fits."""
 
 import math
 from bisect import bisect_left
@@ -24,12 +24,12 @@ from hpsearch.plan.rules import checkpoint_refusal
 from hpsearch.plan.space import IN_THE_TREE, LayoutTree, Listed
 from hpsearch.plan.tunings import Tunings, untuned
 
-# A plan costs every layout if it has no more than so many. A layout of a very large job takes longer to cost.
+# A plan estimates every layout if it has at most this many. Each estimate takes longer for a very large job.
 _MOST_LAYOUTS, _MOST_LAYOUTS_OF_A_LARGE_JOB = 16_000, 1000
-_MOST_UNEVEN_LAYOUTS = 4000  # and so does one whose stages all differ
+_MOST_UNEVEN_LAYOUTS = 4000  # estimates also take longer when the stages all differ
 _LARGE_GPUS, _LARGE_LAYERS = 16_384, 256
-_MOST_LISTED_COUNTS = 10  # up to so many listed numbers of checkpointed layers do not make a plan any larger
-_FEWEST_KEPT = 100  # of the fastest layouts of a larger one
+_MOST_LISTED_COUNTS = 10  # listing up to this many checkpoint counts does not make a plan count as larger
+_FEWEST_KEPT = 100  # a pruned plan keeps at least this many of the fastest layouts
 _MOST_REFUSALS_KEPT = 1000
 
 Fits = Callable[[Layout], bool]
@@ -49,7 +49,7 @@ class TrainingPlan(Plan):
 
     def varied(self, job: Job | None = None, space: Space | None = None) -> "TrainingPlan":
         def cost_of(other: Job, profile: Profile) -> CostModel:
-            return self.cost if other is self.job else self._cost_model(other, profile)  # it has costed much already
+            return self.cost if other is self.job else self._cost_model(other, profile)  # reuse its cached estimates
 
         return TrainingPlan(job or self.job, self.profile, space or self.space, cost_of)
 
@@ -59,56 +59,56 @@ class TrainingPlan(Plan):
         counts = len(self.space["act_ckpt_layers"] or [0])
         most = _MOST_UNEVEN_LAYOUTS if self.job.model.balances_stages else _MOST_LAYOUTS
         rows = (_MOST_LAYOUTS_OF_A_LARGE_JOB if is_large else most) * min(counts, _MOST_LISTED_COUNTS)
-        asked_for = math.prod(map(len, self.space.listed.values()))  # these stay, so there may be little to skip
+        asked_for = math.prod(map(len, self.space.listed.values()))  # listed values are never pruned
         return self._tree.has_more_than(max(rows, 2 * asked_for) // counts)
 
     @property
     def ranks_kept(self) -> int:
-        """A pruned plan has so many of the fastest layouts, without a gap."""
+        """How many of the fastest layouts a pruned plan is sure to contain."""
         return max(self.space.top_n, _FEWEST_KEPT)
 
     @cached_property
     def bases(self) -> list[Layout]:
-        """The valid layouts among the candidates, before it is chosen what they recompute."""
+        """The valid layouts among the candidates, before their recomputation is chosen."""
         if self.is_pruned:
             return list(dict.fromkeys(base_of(row.layout) for row in self.candidates if row.estimate))
         tuned = (base for layout, reason in self._everything if not reason for base in self._tunings.valid(layout))
         return [base for base in tuned if self.counts(base) or self.selective(base)]
 
     def best(self, within: float = math.inf) -> Layout | None:
-        """The first of `fitting`, found without costing the others, if its step takes no more seconds than this."""
+        """The first layout of `fitting`, if its step takes at most `within` seconds. The others are not estimated."""
         return next(self._fastest_of(None, self.memory_limit, within=within), None)
 
     def fastest(
         self, fits: Fits | None = None, limit: float | None = None, among: Iterable[Layout] | None = None
     ) -> Iterator[Layout]:
-        """The layouts that fit, fastest first, each costed only once it may be the next. Nothing is pruned here.
+        """Yields all layouts that fit, fastest first. Each is estimated only when it could be the next.
 
-        `fits` replaces the plan's own verdict, and must refuse all that is predicted to need more than `limit`.
-        `among` narrows the search to some of the `branches`.
+        `fits` replaces the plan's own memory check, and must reject every layout that is predicted to need more than
+        `limit`. `among` restricts the search to some of the `branches`.
         """
         limit = limit or self.memory_limit
         return self._fastest_of(among, limit, fits)
 
     def every_layout(self) -> Iterator[Layout]:
-        """Valid or not, and pruned or not, at the fewest checkpointed layers that were listed."""
+        """Yields every layout, including invalid and pruned ones, with the fewest listed checkpointed layers."""
         fewest = min(self.space["act_ckpt_layers"] or [0])
         return (with_checkpoints(base, fewest) for base, _ in self._tree.layouts())
 
     def branches(self, key: Callable[[Layout], Hashable], limit: float | None = None) -> dict[Hashable, list[Layout]]:
-        """Those that may have a layout that fits, in groups, the most promising first."""
+        """The branches that may have a layout that fits, grouped by `key`, the most promising first."""
         groups = defaultdict(list)
         for branch in self._search.branches(limit or self.memory_limit):
             groups[key(branch)].append(branch)
         return groups
 
     def best_of_each_slice(self) -> list[Layout]:
-        """For each `timing_key`, its fastest layout that fits; the fastest first."""
+        """The fastest layout that fits for each `timing_key`, sorted by step time."""
         best = (next(self.fastest(among=own), None) for own in self.branches(timing_key).values())
         return sorted(filter(None, best), key=lambda one: (self.estimate(one).step_time, self._tree.place(one)))
 
     def fitting_when_timed(self, timings: Timings) -> list[Layout]:
-        """The layouts that fit and whose slices were timed. A pruned plan gives those that the timings rank best."""
+        """The layouts that fit and have timings. A pruned plan returns only those that the timings rank best."""
         if not self.is_pruned:
             return [row.layout for row in self.fitting if timing_key(row.layout) in timings]
         timed = TrainingPlan(self.job, self.profile, self.space, lambda job, profile: self.cost.with_timings(timings))
@@ -116,7 +116,10 @@ class TrainingPlan(Plan):
         return timed._ranks_with_ties(timed.fastest(among=[one for key in timings for one in slices.get(key, [])]))
 
     def choices(self, base: Layout, fits: Fits) -> list[Layout]:
-        """A layout with the fewest layers recomputed that fit, and with the fewest modules; or as each is listed."""
+        """The variants of `base` with the fewest checkpointed layers and with the fewest recomputed modules that fit.
+
+        If the user listed values for either knob, every listed value that fits is returned instead.
+        """
         if self.space["act_ckpt_layers"]:
             whole = list(filter(fits, (with_checkpoints(base, count) for count in self.counts(base))))
         else:
@@ -130,7 +133,7 @@ class TrainingPlan(Plan):
         return [*whole, *islice(fitting, 1), *(one for one in (fitting if theirs else ()) if one.recompute == theirs)]
 
     def counts(self, base: Layout) -> Sequence[int]:
-        """The numbers of checkpointed layers that are open to a layout, fewest first."""
+        """The numbers of checkpointed layers that a layout may have, in increasing order."""
         if (key := (base.stage_layers, *_tuning_of(base))) not in self._counts:
             most, listed = max(base.stage_layers), self.space["act_ckpt_layers"]
             counts: Sequence[int] = (
@@ -158,11 +161,11 @@ class TrainingPlan(Plan):
         return self._tunings.taken_over(layout)
 
     def variant_of(self, layout: Layout) -> Layout:
-        """More recomputation than a layout needs does not make another one, unless the user listed it."""
+        """Extra recomputation does not make a distinct layout, unless the user listed it."""
         return layout if self.space["act_ckpt_layers"] or self.space["recompute"] else base_of(layout)
 
     def choice_of(self, layout: Layout) -> Layout:
-        """Its degrees of parallelism, its micro-batch, and what the user listed in order to compare."""
+        """Keeps only the degrees of parallelism, the micro-batch, and the knobs that the user listed to compare."""
         return layout.but(**self._details, stage_layers=())
 
     @cached_property
@@ -176,7 +179,7 @@ class TrainingPlan(Plan):
         return self.estimate(layout).memory.total - self.cost.as_in_trials.fullest(layout)[1].total
 
     def fits_within(self, base: Layout, limit: float) -> Fits:
-        """The cost model's verdict on each checkpoint count of one layout, which a bound gives where it can."""
+        """A memory check for the checkpoint counts of one layout. It uses a cheap bound first, where one decides."""
         fewest = self._bounds.checkpoints(base, limit)
 
         def fits(layout: Layout) -> bool:
@@ -237,7 +240,7 @@ class TrainingPlan(Plan):
         return kept
 
     def _further_choices(self, fastest: Sequence[Layout]) -> list[Layout]:
-        """The fastest layouts may all be variants of a few. These are the best of the choices that come next."""
+        """The best layouts of the next distinct choices, since the fastest layouts may all be variants of a few."""
         seen, found = set(map(self.choice_of, fastest)), []
 
         def is_new(base: Layout) -> bool:
@@ -251,7 +254,7 @@ class TrainingPlan(Plan):
         return found
 
     def _refusals_met(self) -> Iterator[Listed]:
-        """Examples of what the rules refuse below a grid that they accept."""
+        """Yields examples of invalid layouts on valid grids."""
         return ((base, reason) for base, reason in islice(self._tree.layouts(), _MOST_REFUSALS_KEPT) if reason)
 
     def _leanest(self) -> list[Layout]:
@@ -267,7 +270,7 @@ class TrainingPlan(Plan):
         return whole if any(counts) else whole + self.selective(base)[-1:]
 
     def _best_of_each_listed(self) -> Iterator[Listed]:
-        """For each combination of listed values, the fastest layout that has it, or else one that shows why not."""
+        """For each combination of listed values, the fastest layout that has it, or an example of why none works."""
         knobs = [knob for knob in IN_THE_TREE if knob.name in self.space.listed]
         of_a_branch = [knob for knob in knobs if not knob.bounded]
         branches = self.branches(lambda branch: tuple(knob.stated_in(branch) for knob in of_a_branch))
@@ -313,5 +316,5 @@ def with_checkpoints(layout: Layout, count: int) -> Layout:
 
 
 def base_of(layout: Layout) -> Layout:
-    """With nothing recomputed."""
+    """The layout without any recomputation."""
     return layout.but(recompute=0) if layout.recompute else with_checkpoints(layout, 0)

@@ -13,7 +13,7 @@ from hpsearch.cost.model import CostModel
 from hpsearch.plan.rules import tuning_refusal
 from hpsearch.plan.space import Listed
 
-_WORTH_HAVING = 0.01  # of the layers' time. A setting that gains less is one more thing that can fail to start
+_WORTH_HAVING = 0.01  # as a fraction of the layers' time; a smaller gain is not worth the risk of failing to start
 _UNTUNED = {knob.name: knob.off for knob in TUNING}
 _RECOMPUTE = KNOBS["recompute"]
 _grid_of = attrgetter(*(name for name, knob in KNOBS.items() if knob.is_parallelism and not knob.bounded))
@@ -22,7 +22,7 @@ _grid_of = attrgetter(*(name for name, knob in KNOBS.items() if knob.is_parallel
 class Tunings:
     def __init__(self, job: Job, space: Space, cost: CostModel) -> None:
         self._job, self._space, self._cost = job, space, cost
-        # What the user listed comes first, and what always wins must give way to all the others.
+        # Listed knobs are set first. Knobs with `always_wins` are set last, so that they never block another knob.
         had = (knob for knob in TUNING if space[knob.name] or knob.name not in space.absent)
         self._knobs = sorted(had, key=lambda knob: (not space[knob.name], knob.always_wins))
         self._module_sets = self._values(_RECOMPUTE, Layout(stage_layers=()))  # the same for every layout
@@ -30,7 +30,7 @@ class Tunings:
         self._best: dict[object, dict[str, int]] = {}
 
     def of(self, plain: Layout, refused: str | None = None) -> list[Listed]:
-        """The variants of a layout. Only a value that the user listed appears where it is refused."""
+        """The variants of a layout. An invalid variant appears only if the user listed its value."""
         found: list[Listed] = [(plain, refused)]
         for knob in self._knobs:
             found = [variant for layout, reason in found for variant in self._set(knob, layout, reason)]
@@ -40,7 +40,7 @@ class Tunings:
         return [layout for layout, reason in self.of(plain) if not reason]
 
     def taken_over(self, layout: Layout) -> Layout:
-        """Another trainer's layout, without the settings that this one refuses, and with those that always win."""
+        """Adapts another trainer's layout: drops settings that this trainer rejects, and adds those that always win."""
         if self.refusal(layout):
             layout = layout.but(**{name: off for name, off in _UNTUNED.items() if not self._space[name]})
         for knob in self._knobs:
@@ -49,10 +49,10 @@ class Tunings:
         return layout
 
     def at_best(self, layout: Layout, with_checkpoints: bool = False) -> Layout:
-        """No variant of it, or of any layout of its branch, is faster. It need not be valid."""
+        """A variant that is at least as fast as any in the layout's branch, for use in bounds. It may be invalid."""
         if (best := self._best.get(grid := _grid_of(layout))) is None:
             best = self._best[grid] = {knob.name: max(self._values(knob, layout)) for knob in TUNING}
-        return layout.but(**best | {"ep_overlap": 0} if with_checkpoints else best)  # EP overlap cannot have those
+        return layout.but(**best | {"ep_overlap": 0} if with_checkpoints else best)  # EP overlap forbids checkpoints
 
     def allows(self, layout: Layout) -> bool:
         """Whether these knobs are valid and as listed. A stored trial counts even if auto would not choose them."""
@@ -62,22 +62,25 @@ class Tunings:
         return not self.refusal(layout)
 
     def selective(self, base: Layout) -> Iterator[Layout]:
-        """With each set of modules that it may recompute, the smallest first. Listed layer counts rule out auto's."""
+        """The layout with each valid set of recomputed modules, smallest first.
+
+        If the user listed checkpoint counts, sets of modules are tried only if those are listed too.
+        """
         if self._space["act_ckpt_layers"] and not self._space["recompute"]:
             return iter(())
         return (layout for layout in self.with_modules(base) if not self.refusal(layout))
 
     def with_modules(self, base: Layout) -> Iterator[Layout]:
-        """Valid or not."""
+        """The layout with each set of recomputed modules, whether or not it is valid."""
         return (base.but(recompute=modules) for modules in self._module_sets if modules)
 
     def quickest(self, selective: Iterator[Layout]) -> Iterator[Layout]:
-        """Those that may be the fastest. Under auto, each set of modules holds the work of the one before."""
+        """The variants that may be fastest. Under auto that is the first, since each set includes the one before."""
         is_auto = not self._space["recompute"] and "recompute" not in self._space.theirs
         return islice(selective, 1) if is_auto else selective
 
     def leanest(self, plain: Layout) -> list[Layout]:
-        """One that recomputes all modules that any variant of it may, if there are any. It need not be valid."""
+        """A variant that recomputes every module that any variant may, if there are any. It may be invalid."""
         return [plain.but(recompute=self._all_modules)] if self._all_modules else []
 
     def refusal(self, layout: Layout) -> str | None:

@@ -9,7 +9,7 @@ from hpsearch.core.files import write_atomically
 
 
 def read_rows(path: Path) -> list[dict[str, str]]:
-    """Every cell as the text that it is."""
+    """Reads every cell as text."""
     table = pd.read_csv(path, dtype=str, keep_default_na=False, encoding="utf-8-sig", encoding_errors="surrogateescape")
     return [dict(zip(table.columns, row, strict=True)) for row in table.to_numpy()]
 

@@ -1,4 +1,4 @@
-"""What action=doctor prints: a line for each finding, and the verdict."""
+"""Prints the results of action=doctor: a line for each finding, and a conclusion."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,8 +12,8 @@ class Verdict(StrEnum):
     OK = "ok"
     NOTE = "note"
     WARNING = "warning"
-    SKIPPED = "skipped"  # the check could not be made, which is no sign that it would pass
-    FAULT = "FAULT"  # a search would fail, or mislead
+    SKIPPED = "skipped"  # the check could not be run, so it may or may not pass
+    FAULT = "FAULT"  # a search would fail, or give misleading results
 
 
 _STYLES = {Verdict.WARNING: "yellow", Verdict.SKIPPED: "yellow", Verdict.FAULT: "bold red"}

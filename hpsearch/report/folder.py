@@ -30,6 +30,7 @@ class ResultsFolder:
     ) -> None:
         self.root, self.final = root, (final := root / "final_result")
         self.launch, self.page = final / "launch", final / "report.html"
+        self.scaling, self.comparison_part = root / "scaling.csv", final / ".comparison.html"
         self.candidates, self.logs, self.compiled = root / candidates, root / logs, root / ".compiled"
         self.summary, self.failures, self.page_part = final / summary, final / failures, final / page_part
         self.of_plan = [self.candidates, *(root / name for name in of_plan)]
@@ -70,8 +71,9 @@ class ResultsFolder:
         return moved
 
     def page_parts(self) -> list[Path]:
-        """Of every search here, with that of training first."""
-        return sorted(self.final.glob(".*.html"), key=lambda path: (path.name != ".training.html", path.name))
+        """Returns the stored part of the page of every search here, with that of training first."""
+        parts = (path for path in self.final.glob(".*.html") if path != self.comparison_part)
+        return sorted(parts, key=lambda path: (path.name != ".training.html", path.name))
 
     def owner_of(self, path: Path) -> str | None:
         return self._owners().get(str(path.relative_to(self.root)))

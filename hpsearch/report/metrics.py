@@ -17,7 +17,7 @@ class Throughput:
 
 
 def throughput(job: Job, step_time: float, training_tokens: float) -> Throughput:
-    """It never sees a layout: recomputation is not the model's work, so it cannot raise these figures."""
+    """This takes no layout, because recomputation is not the model's own work and must not raise these figures."""
     samples, device = job.global_batch_size / step_time, job.hardware.device
     tflops = job.model.flops_per_sequence * samples / 1e12
     per_gpu = tflops / job.hardware.world_size

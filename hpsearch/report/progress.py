@@ -7,21 +7,22 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Self
 
-from rich.console import Console
 from rich.status import Status as Spinner
 from rich.text import Text
 
 from hpsearch.core.layout import Layout
 from hpsearch.core.result import Result
 from hpsearch.core.trial import Order, Trial
+from hpsearch.core.units import counted
+from hpsearch.report.terminal import console, show
 
-News = Callable[[Trial, Result | None], str]
+Summary = Callable[[Trial, Result | None], str]
 
 
 class LiveProgress:
-    def __init__(self, name: Callable[[Layout], str], news: News, on_trial: Callable[[int, Trial], None]) -> None:
-        self._name, self._news, self._on_trial = name, news, on_trial
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    def __init__(self, name: Callable[[Layout], str], summary: Summary, on_trial: Callable[[int, Trial], None]) -> None:
+        self._name, self._summary, self._on_trial = name, summary, on_trial
+        self._console = console()
         self._started_at: dict[Layout, float] = {}
         self._durations: list[float] = []  # with the time in a cluster's queue
         self._in_line = 0
@@ -40,11 +41,12 @@ class LiveProgress:
             return Text()
         layout, start = next(iter(running.items()))
         elapsed = time.monotonic() - start
-        times = _clock(elapsed)
+        times = clock(elapsed)
         if self._durations:
             usual = statistics.median(self._durations)
             left = max(usual - elapsed, 0) + usual * math.ceil(self._in_line / len(running))
-            times += f" of ~{_clock(usual)}" + f", ~{_clock(left)} with {self._in_line} in line" * bool(self._in_line)
+            times += f" of ~{clock(usual)}, ~{clock(left)} left"
+            times += f" with {counted(self._in_line, 'more trial')}" * bool(self._in_line)
         names = self._name(layout) + f" +{len(running) - 1}" * (len(running) > 1)
         return Text(f"{times}  {names}", no_wrap=True, overflow="ellipsis")
 
@@ -54,15 +56,15 @@ class LiveProgress:
 
     def waiting(self) -> None:
         if not self._console.is_terminal:  # a log has no spinner
-            self._console.print(f"      {self.__rich__().plain}")
+            show(f"      {self.__rich__().plain}")
 
     def finished(self, number: int, trial: Trial, results: Sequence[Result]) -> None:
         self._durations.append(time.monotonic() - self._started_at.get(trial.layout, time.monotonic()))
         self._started_at = {layout: start for layout, start in self._started_at.items() if layout != trial.layout}
         self._on_trial(number, trial)
         result = next((result for result in results if result.layout == trial.layout), None)
-        self._console.print(f"{number:>4}  {self._name(trial.layout):<34}  {self._news(trial, result)}")
+        show(f"{number:>4}  {self._name(trial.layout):<34}  {self._summary(trial, result)}")
 
 
-def _clock(seconds: float) -> str:
+def clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds))).removeprefix("0:")

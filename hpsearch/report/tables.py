@@ -33,7 +33,7 @@ def failures_table(view: View, failed: Iterable[Result]) -> pd.DataFrame:
 
 def summary_table(view: View, ranking: Ranking) -> pd.DataFrame:
     def cells(rank: int | None, result: Result) -> Cells:
-        shared = _result_cells(view, result) | {"Rank": rank}
+        shared = _result_cells(view, result) | {"Rank": rank, view.cost_column: view.cost(result)}
         if ranking.source is Source.MEASURED:
             shared |= {
                 "Tied With Best": rank is not None and ranking.ties_with_best(result),
@@ -52,6 +52,7 @@ def layout_cells(view: View, layout: Layout, estimate: Estimate | None) -> Cells
         for knob in view.knobs
     }
     cells |= {"Stage Layers": "/".join(map(str, layout.stage_layers)), "Sequence Parallel": layout.sequence_parallel}
+    cells |= view.layout_cells(layout)
     if estimate:
         cells |= {"Predicted Peak Memory GiB": in_gib(estimate.memory.total), **view.predicted_cells(layout, estimate)}
     return cells

@@ -1,1 +1,1 @@
-"""The search: which layout to try next, what its trial means, and where trials are kept."""
+"""The search: which layout to try next, how to judge its trial, and where trials are stored."""

@@ -1,4 +1,4 @@
-"""The strongest evidence that the machine at hand can give about the target hardware."""
+"""Chooses the strongest evidence that this machine can give about the target hardware."""
 
 from dataclasses import replace
 from itertools import takewhile
@@ -15,13 +15,13 @@ from hpsearch.models.transformer import shape_of
 from hpsearch.search.testbed import Testbed
 from hpsearch.trainers.builtin import abilities, whole
 
-_NO_IMAGES = "trials are given text alone, and this job has images"
+_NO_IMAGES = "trials use only text, and this job has images"
 _LONG_SEQUENCE = 2**15
-SAME_MEMORY = 1.03  # cards of one kind differ a little, with the driver and ECC
+SAME_MEMORY = 1.03  # GPUs of one model report slightly different memory, depending on the driver and ECC
 
 
 def choose_evidence(job: Job, profile: Profile, testbed: Testbed, *, new_trials: bool = True) -> tuple[Source, str]:
-    """The source, and why it is that one. Stored trials are reported whatever is installed today."""
+    """The source of evidence, and the reason for it. Without `new_trials`, installed libraries are not checked."""
     source, why = _for_training(job, profile, testbed)
     return _within_libraries(testbed, source, why) if new_trials else (source, why)
 
@@ -32,7 +32,9 @@ def _for_training(job: Job, profile: Profile, testbed: Testbed) -> tuple[Source,
         raise InputError(f"trials.mode={mode} is allowed only with engine=torch. Use trials.mode=auto.")
     is_whole = whole.runs_whole(job)
     if is_whole and mode == "slice":
-        raise InputError(f"trials.mode=slice is not allowed: {job.model.family} cannot be cut into slices.")
+        raise InputError(
+            f"trials.mode=slice is not allowed: {job.model.family} cannot be cut into slices. Use trials.mode=auto."
+        )
     source, why = _within_reach(job.hardware, testbed)
     if trainer.runs_our_code and shape_of(job.model).image_tokens:
         if mode != "auto":
@@ -48,20 +50,21 @@ def _for_training(job: Job, profile: Profile, testbed: Testbed) -> tuple[Source,
 def with_context_parallelism(
     job: Job, profile: Profile, listed: Choices, testbed: Testbed, notes: list[str], *, runs_trials: bool
 ) -> Profile:
-    """The built-in engine has none. Where it matters, a prediction with it beats a trace or a slice without."""
+    """Adds CP, which the built-in engine lacks, to its profile when the job needs CP.
+
+    For such a job, a prediction with CP is more useful than a trace or a single-GPU profile without it.
+    """
     matters = max(listed) > 1 if listed else job.model.seq_length >= _LONG_SEQUENCE
     if not testbed.trainer.is_builtin or profile.context_parallel or not matters:
         return profile
     if runs_trials and (testbed.settings.mode != "auto" or _for_training(job, profile, testbed)[0] is Source.MEASURED):
-        notes.append(
-            "The built-in engine has no context parallelism. To time that too, use engine=megatron or torchtitan."
-        )
+        notes.append("The built-in engine has no context parallelism. To time it, use engine=megatron or torchtitan.")
         return profile
     return replace(profile, name=f"{profile.name} with context parallelism added", context_parallel=True)
 
 
 def choose_serving_evidence(largest: Job, testbed: Testbed, *, new_trials: bool = True) -> tuple[Source, str]:
-    """Generation is measured if its largest replica can run, and is otherwise predicted."""
+    """Inference is measured if its largest replica can run, and is predicted otherwise."""
     if testbed.settings.mode in ("slice", "trace"):
         return Source.PREDICTED, f"trials.mode={testbed.settings.mode} is for training only"
     source, why = _if_it_starts(largest, testbed, *_within_reach(largest.hardware, testbed))
@@ -69,12 +72,12 @@ def choose_serving_evidence(largest: Job, testbed: Testbed, *, new_trials: bool 
 
 
 def _if_it_starts(job: Job, testbed: Testbed, source: Source, why: str) -> tuple[Source, str]:
-    """Where whole trials are the only evidence beside a prediction."""
+    """The evidence for a trainer that cannot be traced or profiled: measured if it can start, or else predicted."""
     trainer, is_asked_for = testbed.trainer, testbed.settings.mode == "full"
     if source is not Source.MEASURED:
         lack: str | None = why
     elif trainer.needs_gpu and job.hardware.device.kind == "cpu" and not is_asked_for:
-        lack = f"{trainer.key}, as it is released, cannot train on a CPU"
+        lack = f"{trainer.key} cannot train on a CPU"
     else:
         lack = testbed.why_no_program(job)
     if lack and is_asked_for:
@@ -83,7 +86,7 @@ def _if_it_starts(job: Job, testbed: Testbed, source: Source, why: str) -> tuple
 
 
 def _within_libraries(testbed: Testbed, source: Source, why: str) -> tuple[Source, str]:
-    """Our own ranks need torch and transformers. An external trainer brings what it needs."""
+    """Falls back to a prediction if the built-in engine lacks torch or transformers. Other trainers have their own."""
     if not testbed.trainer.runs_our_code or source is Source.PREDICTED:
         return source, why
     if source is Source.TRACED:
@@ -96,7 +99,7 @@ def _within_libraries(testbed: Testbed, source: Source, why: str) -> tuple[Sourc
 
 
 def _within_reach(hardware: Hardware, testbed: Testbed) -> tuple[Source, str]:
-    """For the built-in engine, on this machine or its cluster."""
+    """The best source for the built-in engine, on this machine or on its cluster."""
     mode, backend = testbed.settings.mode, testbed.backend
     if not backend.is_remote or mode == "trace":
         return choose_source(mode, hardware, testbed.machine)
@@ -109,7 +112,7 @@ def _within_reach(hardware: Hardware, testbed: Testbed) -> tuple[Source, str]:
 
 
 def choose_source(mode: Mode, hardware: Hardware, machine: Machine) -> tuple[Source, str]:
-    """For the built-in engine on this machine."""
+    """The best source for the built-in engine on this machine, and the reason for it."""
     no_device = _why_no_device(hardware, machine)
     lack = no_device or _why_too_few(hardware, machine)
     if mode == "full" and lack:
@@ -132,7 +135,7 @@ def _why_no_device(hardware: Hardware, machine: Machine) -> str | None:
     if not device.is_called(machine.gpu_names[0]):
         return f"this machine has {machine.gpu_names[0]}"
     if device.memory_bytes > machine.gpu_memory_bytes * SAME_MEMORY:
-        return f"this machine's GPUs have {readable(machine.gpu_memory_bytes)}"
+        return f"this machine's GPUs have only {readable(machine.gpu_memory_bytes)}"
     return None
 
 
@@ -140,4 +143,4 @@ def _why_too_few(hardware: Hardware, machine: Machine) -> str | None:
     alike = len(list(takewhile(hardware.device.is_called, machine.gpu_names)))
     if hardware.device.kind == "cuda" and alike < hardware.gpus_per_node:
         return f"this machine has {counted(alike, 'such GPU')}"
-    return "this is one machine" if hardware.num_nodes > 1 else None
+    return "the job needs more than this one machine" if hardware.num_nodes > 1 else None

@@ -1,4 +1,4 @@
-"""Searches the user's own knobs on the winning layout, one at a time, each from the best values so far."""
+"""Searches the user's own knobs on the winning layout, one knob at a time, keeping the best values so far."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,12 +10,12 @@ from hpsearch.search import reruns
 from hpsearch.search.methods import Measuring, Method, with_enough_steps
 from hpsearch.search.ranking import best_first
 
-_WORTH_KEEPING = 0.99  # of the best time so far
+_WORTH_KEEPING = 0.99  # a value is kept if its time is below this fraction of the best so far
 
 
 @dataclass
 class WithExtraKnobs(Method):
-    """It takes one run for each value, and one more. A first value has run already, so its run confirms the winner."""
+    """Takes one run for each value, plus one. The first values have run already, so their runs confirm the winner."""
 
     layouts: Measuring
 
@@ -52,7 +52,7 @@ class WithExtraKnobs(Method):
         return self.layouts.untried([result for result in results if not result.layout.extras])
 
     def _next_values(self, leader: Result, variants: Sequence[Trial], results: Sequence[Result]) -> list[Layout]:
-        """Each value is judged by its first run, so that a confirming run does not start the walk anew."""
+        """The next layouts to try. A value is judged by its first run, so that a rerun does not restart the sweep."""
         first_times = {trial.layout: trial.outcome.step_time for trial in reversed(variants)}
         sound = {result.layout for result in results if result.status is Status.OK}
         seconds, best = leader.seconds, leader.layout

@@ -1,4 +1,4 @@
-"""strategy=guided: the guide's picks, and second looks at what it did not expect."""
+"""strategy=guided: runs the options that the guide picks, and reruns those with surprising results."""
 
 import math
 import statistics
@@ -14,12 +14,13 @@ from hpsearch.plan.shortlist import shortlist
 from hpsearch.plan.training import TrainingPlan, base_of
 from hpsearch.search.guide.choice import Guide
 from hpsearch.search.guide.options import Observation, Option, option_of, options_of
+from hpsearch.search.guide.unforeseen import after_unforeseen_ooms
 from hpsearch.search.learning import corrected
 from hpsearch.search.ranking import best_first
 from hpsearch.search.soundness import ignored_knobs, pairs_in
 
 _CLEARLY_BEHIND = 1.2
-_SUSPICIOUSLY_LEAN = 0.7  # of the predicted memory
+_SUSPICIOUSLY_LEAN = 0.7  # as a fraction of the predicted memory
 
 
 class Guided:
@@ -31,25 +32,26 @@ class Guided:
         ranked = best_first(results, self._plan.objective)
         if wanted := _reopened(results, ranked) or self._testing_a_knob(results, ranked):
             return wanted
-        options, guide, observations, best = self._situation(results)
+        options, guide, observations, best = self._state(results)
         if not guide:
             return []
         trusts_memory = self._plan.space.has_even_samples and not ignored_knobs(results)
         if (index := guide.choose(observations, best, trusts_memory)) is not None:
             too_slow = best.seconds * _CLEARLY_BEHIND if best and best.seconds else None
             return [Order(options[index].layout, may_shorten=True, prune_above=too_slow)]
-        index = guide.doubt(observations, best) if best else None
+        index = guide.worth_rerunning(observations, best) if best else None
         return [] if index is None else [Order(options[index].layout, is_long=True)]
 
     def untried(self, results: Sequence[Result]) -> list[Untried]:
-        _, guide, observations, best = self._situation(results)
+        _, guide, observations, best = self._state(results)
         return guide.untried(observations, best) if guide and best else []
 
-    def _situation(
+    def _state(
         self, results: Sequence[Result]
     ) -> tuple[list[Option], Guide | None, list[Observation], Observation | None]:
         ranked = best_first(results, self._plan.objective)
-        options, guide = self._guide_for(*self._in_play(results, ranked))
+        further = tuple(after_unforeseen_ooms(self._plan, results))
+        options, guide = self._guide_for(*self._in_play(results, ranked), further)
         index_of = {option.layout: index for index, option in enumerate(options)}
         stalls = _stalls(ranked[0]) if ranked else 0
         observations = {r.layout: _observation(index_of[r.layout], r, stalls) for r in results if r.layout in index_of}
@@ -57,7 +59,7 @@ class Guided:
         return options, guide, list(observations.values()), best
 
     def _testing_a_knob(self, results: Sequence[Result], ranked: Sequence[Result]) -> list[Order]:
-        """A leader that needs too little memory may never have got its micro-batch. Its leanest twin tells."""
+        """If the leader used suspiciously little memory, tries a smaller MBS to see whether the trainer ignores it."""
         if not ranked:
             return []
         leader, plan, ignored = ranked[0], self._plan, ignored_knobs(results)
@@ -71,14 +73,18 @@ class Guided:
         return [Order(twin, may_shorten=True) for twin in twins if twin not in tried]
 
     def _in_play(self, results: Sequence[Result], ranked: Sequence[Result]) -> tuple[tuple[Layout, ...], ...]:
-        """The layouts to choose among, and those of them that are weighed at every checkpoint count."""
+        """The layouts to choose among, and the subset that is considered at every checkpoint count."""
         tried = [result.layout for result in results if result.layout != self._plan.space.baseline]
         bases = tuple(shortlist(self._plan, [result.layout for result in ranked], tried))
         return bases, tuple(map(base_of, tried)) if self._plan.is_pruned else bases
 
-    def _new_guide(self, bases: Sequence[Layout], in_full: Sequence[Layout]) -> tuple[list[Option], Guide | None]:
+    def _new_guide(
+        self, bases: Sequence[Layout], in_full: Sequence[Layout], further: Sequence[Layout]
+    ) -> tuple[list[Option], Guide | None]:
         every_count = set(in_full)
         options = [option for base in bases for option in self._options_of(base, base in every_count)]
+        known = {option.layout for option in options}
+        options += [option_of(self._plan.cost, one) for one in further if one not in known and base_of(one) in bases]
         if (own := self._plan.space.baseline) and all(option.layout != own for option in options):
             options.append(option_of(self._plan.cost, own))
         options = corrected(options, self._plan.cost, self._observed)
@@ -86,7 +92,7 @@ class Guided:
 
 
 def _observation(option: int, result: Result, usual_stalls: float) -> Observation:
-    """Stalls that the leader does not have may be this layout's alone, and say little about its neighbours."""
+    """Stalls that the leader does not have count as noise, since they say little about similar layouts."""
     error = math.hypot(result.time_error / (result.step_time or 1), max(_stalls(result) - usual_stalls, 0))
     ran = result.outcome.status in (Status.OK, Status.PRUNED)
     return Observation(
@@ -97,7 +103,7 @@ def _observation(option: int, result: Result, usual_stalls: float) -> Observatio
         seconds_error=error,
         runs=result.trials,
         is_unsound=result.status in (Status.DIVERGED, Status.MEMORY_GROWTH),
-        # The first release's trials run again only to confirm a winner.
+        # Trials that the first release stored have no step count, and are rerun only to confirm a winner.
         may_run_again=result.status in (Status.OK, Status.PRUNED)
         and result.trials == 1
         and result.outcome.steps_run > 0,
@@ -105,13 +111,13 @@ def _observation(option: int, result: Result, usual_stalls: float) -> Observatio
 
 
 def _stalls(result: Result) -> float:
-    """What they add to its usual step, as a share."""
+    """The fraction that stalls add to a result's median step time."""
     times = result.outcome.step_times
     return statistics.fmean(times) / statistics.median(times) - 1 if times else 0
 
 
 def _reopened(results: Sequence[Result], ranked: Sequence[Result]) -> list[Order]:
-    """A layout stays pruned only while the leader beats it, and leaders can fall."""
+    """Reruns layouts that were stopped early but now beat the leader, whose time can get worse with more runs."""
     to_beat = ranked[0].step_time or 0 if ranked else float("inf")
     pruned = (result for result in results if result.status is Status.PRUNED)
     return [Order(result.layout, may_shorten=True) for result in pruned if result.seconds < to_beat]

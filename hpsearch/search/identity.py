@@ -1,4 +1,4 @@
-"""What makes two runs the same search, so that one may reuse the other's trials."""
+"""Decides when two runs are the same search, so that one may reuse the other's trials."""
 
 import json
 from collections.abc import Callable, Collection, Sequence
@@ -11,7 +11,7 @@ from hpsearch.core.trial import Source
 
 
 def job_identity(job: Job) -> dict[str, Any]:
-    """What a trial's outcome depends on. The constants that only predictions use are left out."""
+    """Everything that a trial's outcome depends on. Constants that only predictions use are left out."""
     device = job.hardware.device
     return {
         "model": identity_of(job.model),
@@ -29,13 +29,13 @@ def search_identity(job: Job, source: Source, engine: dict[str, Any]) -> dict[st
 
 
 def serving_identity(job: Job, source: Source, engine: dict[str, Any]) -> dict[str, Any]:
-    """A replica takes the nodes that its layout needs, however many there are."""
+    """Leaves out the node count and the batch, since a replica uses only the nodes that its layout needs."""
     identity = search_identity(job, source, engine) | {"generation": identity_of(job.generation)}
     return {key: value for key, value in identity.items() if key not in ("num_nodes", "global_batch_size")}
 
 
 def trial_identity(search: dict[str, Any]) -> dict[str, Any]:
-    """A slice is the same whatever the cluster and the batch, so searches that differ only in those share slices."""
+    """Single-GPU profiles are reused when the cluster size or the batch size changes. Other trials are not."""
     if search["source"] != Source.PROFILED:
         return search
     return {
@@ -45,14 +45,14 @@ def trial_identity(search: dict[str, Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Upgrade:
-    """What a new release of hpsearch or of the trainer may have changed in the identity of the same search."""
+    """The parts of a search's identity that a new release of hpsearch or of the trainer may have changed."""
 
     engine_keys: Collection[str]
     is_same_model: Callable[[dict[str, Any]], bool]
 
 
 def as_stored(identity: dict[str, Any], stored: Sequence[dict[str, Any]], upgrade: Upgrade) -> dict[str, Any]:
-    """This identity if it is stored, or else the latest that differs only by an upgrade."""
+    """Returns `identity` if it is stored, or else the latest stored identity that differs only by an upgrade."""
 
     def apart_from_it(one: dict[str, Any]) -> str:
         model = identity["model"] if upgrade.is_same_model(one["model"]) else one["model"]

@@ -1,4 +1,4 @@
-"""Predictions in the light of runs that were observed, of any model or size, by the guided search's own beliefs."""
+"""Corrects predictions with observed runs of any model or size, using the guided search's statistical models."""
 
 import math
 import statistics
@@ -10,7 +10,7 @@ import numpy as np
 from hpsearch.core.estimate import Memory, Time
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
-from hpsearch.core.observed import Observed, Outlook
+from hpsearch.core.observed import Observed, Posterior
 from hpsearch.core.profile import Profile
 from hpsearch.cost.memory import reserved_bytes
 from hpsearch.cost.model import CostModel
@@ -19,16 +19,16 @@ from hpsearch.search.guide.options import Observation, Option, option_of
 from hpsearch.search.guide.time import TimeBelief, TimePrior
 
 Priors = tuple[TimePrior, MemoryPrior]
-# Where published runs of the trainer and the card have been fitted, and elsewhere. docs/accuracy.md has the method.
+# The priors for a trainer and GPU that were fitted to published runs, and for others. See docs/accuracy.md.
 FITTED = TimePrior(0.03, 0.35, 0, (0.02, 0.03, 0.02)), MemoryPrior(0.03, 0.25, 0.03)
 UNKNOWN = TimePrior(0.25, 0.9, 0, (0.04, 0.04, 0.05)), MemoryPrior(0.18, 0.6, 0.05)
 _INTERVAL = (0.1, 0.5, 0.9)
 _NOISE, _USUAL_SPREAD = 0.03, 0.3  # in the logarithm of a time
-_MOST_OBSERVED = 200  # the latest. More would cost time, and teach little
+_MOST_OBSERVED = 200  # only the latest runs are used; more would take time and add little
 
 
-def outlooks(cases: Sequence[tuple[CostModel, Layout]], observed: Sequence[Observed]) -> list[Outlook]:
-    """The cases are for one trainer, which the observed runs are taken to have had too."""
+def posteriors(cases: Sequence[tuple[CostModel, Layout]], observed: Sequence[Observed]) -> list[Posterior]:
+    """Predicts each case. All cases and observed runs are assumed to use the same trainer."""
     first, observed = cases[0][0], observed[-_MOST_OBSERVED:]
     runs = [(cost_of(run, first), run.layout) for run in observed]
     seen = [observation_of(at, run, runs[at][0]) for at, run in enumerate(observed)]
@@ -41,22 +41,22 @@ def outlooks(cases: Sequence[tuple[CostModel, Layout]], observed: Sequence[Obser
 
 
 def corrected(options: list[Option], cost: CostModel, observed: Sequence[Observed]) -> list[Option]:
-    """What a search expects of its options before its first trial."""
+    """Scales the options by what the observed runs show, before the search's first trial."""
     if not (options and observed):
         return options
 
-    def scaled(option: Option, outlook: Outlook) -> Option:
-        slower = outlook.seconds / sum(cost.step_time(option.layout))
+    def scaled(option: Option, posterior: Posterior) -> Option:
+        slower = posterior.seconds / sum(cost.step_time(option.layout))
         context = option.memories[0].context
-        larger = (outlook.peak_bytes - context) / (max(map(sum, option.memories)) - context)
+        larger = (posterior.peak_bytes - context) / (max(map(sum, option.memories)) - context)
         memories = (Memory(*(part * larger for part in one))._replace(context=context) for one in option.memories)
         return replace(option, time=Time(*(part * slower for part in option.time)), memories=tuple(memories))
 
-    return list(map(scaled, options, outlooks([(cost, option.layout) for option in options], observed)))
+    return list(map(scaled, options, posteriors([(cost, option.layout) for option in options], observed)))
 
 
 def chance_to_fit(cost: CostModel, layout: Layout) -> float:
-    """Where no run has been observed."""
+    """The probability that a layout fits, when no run has been observed."""
     belief = MemoryBelief([share_of_device(cost, layout)], 1, 1, priors_for(cost.job, cost.profile)[1])
     return float(belief.chances([])[0])
 
@@ -66,33 +66,36 @@ def cost_of(run: Observed, like: CostModel) -> CostModel:
 
 
 def priors_for(job: Job, profile: Profile) -> Priors:
-    """What a trainer allocates does not depend on the card."""
+    """Chooses the priors. The memory prior ignores the GPU, since what a trainer allocates does not depend on it."""
     time = FITTED[0] if profile.fitted and job.hardware.device.fitted else UNKNOWN[0]
     return time, FITTED[1] if (profile.fitted or profile.traced) and not job.finetuning else UNKNOWN[1]
 
 
-def forecast(options: Sequence[Option], seen: Sequence[Observation], priors: Priors) -> list[Outlook]:
-    """With memory as shares of a device. Of what no run has shown anything, the cost model's figure stands."""
+def forecast(options: Sequence[Option], seen: Sequence[Observation], priors: Priors) -> list[Posterior]:
+    """Predicts each option, with memory as a fraction of a GPU. Without observations, the cost model's value stays."""
     is_timed = any(one.seconds for one in seen)
     shows_memory = any(one.peak_bytes for one in seen)
-    # A run that is far from its prediction must move every layout, or it would pass for a fault of its own.
+    # Widen the overall prior, so that a run far from its prediction moves every layout and not only its own.
     time_prior = priors[0]._replace(overall=UNKNOWN[0].overall) if is_timed else priors[0]
     memory_prior = priors[1]._replace(overall=UNKNOWN[1].overall) if shows_memory else priors[1]
     time, memory = TimeBelief(options, time_prior), MemoryBelief(options, 1, 1, memory_prior)
-    lows, middles, highs = np.exp(time.forecast(_with_doubts(options, seen)).quantiles(_INTERVAL))
+    lows, middles, highs = np.exp(time.forecast(_discounting_outliers(options, seen)).quantiles(_INTERVAL))
     if not is_timed:
         middles = np.array([sum(option.time) for option in options])
     peaks, chances = memory.peaks(seen), memory.chances(seen)
     if not any(one.peak_bytes or one.ran_out_of_memory is not None for one in seen):
         peaks = np.array([max(map(sum, option.memories)) for option in options])
     return [
-        Outlook(seconds=middle, low=min(low, middle), high=max(high, middle), peak_bytes=peak, fit_chance=chance)
+        Posterior(seconds=middle, low=min(low, middle), high=max(high, middle), peak_bytes=peak, fit_chance=chance)
         for low, middle, high, peak, chance in np.column_stack([lows, middles, highs, peaks, chances]).tolist()
     ]
 
 
-def _with_doubts(options: Sequence[Option], seen: Sequence[Observation]) -> list[Observation]:
-    """A run that is far slower than the others may have met a fault of its own, and must not move every prediction."""
+def _discounting_outliers(options: Sequence[Option], seen: Sequence[Observation]) -> list[Observation]:
+    """Trusts outliers less.
+
+    A run far slower than the others may have hit a fault, and must not move all predictions.
+    """
     errors = {one: math.log(one.seconds / sum(options[one.option].time)) for one in seen if one.seconds}
     usual = min((middle(errors.values() or [0]) for middle in (statistics.median_low, statistics.median_high)), key=abs)
     beyond = {one: max(abs(error - usual) - _USUAL_SPREAD, 0) for one, error in errors.items()}
@@ -100,7 +103,10 @@ def _with_doubts(options: Sequence[Option], seen: Sequence[Observation]) -> list
 
 
 def share_of_device(cost: CostModel, layout: Layout) -> Option:
-    """So that runs on cards of any size can be compared. Its routing is the job's own, and not that of a trial."""
+    """An option whose memory is a fraction of a GPU, so that GPUs of any size can be compared.
+
+    It uses the job's own routing, not the balanced routing of trials.
+    """
     job, option = cost.job, option_of(cost, layout)
     capacity = job.hardware.device.memory_bytes
     model = job.model.num_parameters, job.model.seq_length, job.precision
@@ -113,7 +119,7 @@ def share_of_device(cost: CostModel, layout: Layout) -> Option:
 
 
 def observation_of(option: int, run: Observed, cost: CostModel) -> Observation:
-    """Its peak is what the device must hold, which a reading of either kind scales."""
+    """Converts a run's allocated or reserved memory into total GPU memory, as a fraction of the GPU."""
     memory, peak = cost.fullest(run.layout)[1], None
     if run.allocated_bytes:
         peak = run.allocated_bytes + memory.slack + memory.context

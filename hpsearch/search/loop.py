@@ -19,7 +19,7 @@ _NEWS_SECONDS = 120
 
 class Progress(Protocol):
     def started(self, orders: list[Order], in_line: int) -> None:
-        """`in_line` is how many more are wanted as things stand."""
+        """`in_line` is the number of further trials that are currently planned."""
 
     def waiting(self) -> None: ...
 
@@ -27,7 +27,10 @@ class Progress(Protocol):
 
 
 def stored_trials(store: Store, method: Method, *, retry_failed: bool = False, time_limit: float = 0) -> list[Trial]:
-    """Those that still count. A mishap does not if it is to be retried, nor a timeout under less time than now."""
+    """The stored trials that still count.
+
+    Transient failures are dropped if `retry_failed` is set, and timeouts are dropped if the time limit has been raised.
+    """
 
     def is_void(outcome: Outcome) -> bool:
         return outcome.status.may_be_a_mishap and (retry_failed or (outcome.time_limit or math.inf) < time_limit)
@@ -46,8 +49,8 @@ class Loop:
     store: Store
     run_trial: Callable[[Order], Outcome]
     progress: Progress
-    at_once: int = 1  # more only where trials cannot disturb each other
-    imagine: Callable[[Order, Sequence[Trial]], Trial] | None = None  # how a running trial is likely to end
+    at_once: int = 1  # above 1 only if trials cannot disturb each other
+    imagine: Callable[[Order, Sequence[Trial]], Trial] | None = None  # guesses how a running trial will end
 
     def run(self, trials: list[Trial], under_way: Sequence[Order] = ()) -> str:
         """Adds to `trials` until there is a reason to stop, and returns that reason."""
@@ -79,7 +82,7 @@ class Loop:
         left = self.limits.max_trials - len(trials) - len(running)
         if not running:
             return self.method.orders(trials, left)
-        # Only a new layout is worth starting before the others are in, and nothing is pruned against a guess.
+        # While trials are running, only new layouts are started, and none is stopped early based on a guessed time.
         taken = {trial.layout for trial in trials} | {order.layout for order in running}
         imagined = [self.imagine(order, trials) for order in running] if self.imagine else []
         wanted = (order for order in self.method.orders([*trials, *imagined], left) if order.layout not in taken)
@@ -95,7 +98,7 @@ class Loop:
 
 
 def as_predicted(plan: Plan, order: Order, trials: Sequence[Trial]) -> Trial:
-    """A success, at the predicted time scaled by what has been timed so far."""
+    """Guesses that a trial succeeds, at its predicted time scaled by the trials so far."""
     timed = [(trial.outcome.step_time, trial.layout) for trial in trials]
     ratios = [seconds / plan.estimate(layout).step_time for seconds, layout in timed if seconds]
     seconds = plan.estimate(order.layout).step_time * statistics.median(ratios or [1])

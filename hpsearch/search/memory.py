@@ -1,4 +1,4 @@
-"""What the trials so far say about which layouts fit, as a plain yes or no. The guide deals in chances instead."""
+"""Decides from the trials so far whether each layout fits. The guided search uses probabilities instead."""
 
 import math
 import statistics
@@ -10,11 +10,11 @@ from hpsearch.core.result import Result
 from hpsearch.core.trial import Status
 from hpsearch.plan.training import TrainingPlan, base_of
 
-_STEPS = 8  # to a device, in which the bound on memory moves, so that the plan can reuse what it found under it
+_STEPS = 8  # the memory limit moves in steps of 1/8 of a GPU, so that the plan can reuse its cached results
 
 
 class ScaledMemory:
-    """The cost model's memory, scaled by what was seen: of the same layout if it was tried, else of all."""
+    """The cost model's memory, scaled by the trials of the same layout, or by all trials if there are none."""
 
     def __init__(self, plan: TrainingPlan, results: Sequence[Result]) -> None:
         self._plan = plan
@@ -24,7 +24,7 @@ class ScaledMemory:
         self._ratio = _ratio(results) or 1.0
 
     def fastest(self) -> Iterator[Layout]:
-        """Each layout at the fewest checkpointed layers now believed to fit, or at each listed count; fastest first."""
+        """Yields each layout with the fewest checkpointed layers that should fit, or as listed, fastest first."""
         plan = self._plan
         # Nothing that is believed to fit is predicted to need more than this.
         ratio = min([self._ratio, *filter(None, map(_ratio, self._tried.values()))])

@@ -1,4 +1,4 @@
-"""For each source of evidence: which trials to run, and what they say about the job's layouts."""
+"""For each source of evidence, decides which trials to run and what they say about the job's layouts."""
 
 import statistics
 from collections.abc import Callable, Sequence
@@ -27,19 +27,19 @@ _SLICE_BYTES_PER_PARAMETER = 26  # unsharded state, and the copies that end a st
 
 
 class Method(Protocol):
-    """It keeps nothing between calls but caches, so a resumed search goes on as it would have."""
+    """A method keeps no state between calls except caches, so a resumed search continues as it would have."""
 
     when_done: str  # why the search stops once there are no orders
 
     def usable(self, stored: Sequence[Trial]) -> list[Trial]: ...
 
     def orders(self, trials: Sequence[Trial], trials_left: int) -> list[Order]:
-        """The most wanted first."""
+        """The trials to run next, the most useful first."""
 
     def results(self, trials: Sequence[Trial]) -> list[Result]: ...
 
     def untried(self, results: Sequence[Result]) -> list[Untried] | None:
-        """None where trials do not test the cost model's times."""
+        """The kinds of layout that were never timed, or None if this method's trials do not measure time."""
         return None
 
 
@@ -70,7 +70,7 @@ class Measuring(Method):
     strategy: Strategy
     untried_kinds: Callable[[Sequence[Result]], list[Untried]]
     when_done: str
-    takes_short_cuts: bool = False  # and so accepts a trial that was pruned or shortened
+    takes_short_cuts: bool = False  # if set, it also accepts trials that were stopped early or shortened
 
     def usable(self, stored: Sequence[Trial]) -> list[Trial]:
         trials = [trial for trial in stored if self.plan.offers(trial.layout)]
@@ -104,7 +104,7 @@ class Measuring(Method):
 
 
 def with_enough_steps(orders: Sequence[Order], trials: Sequence[Trial], results: Sequence[Result]) -> list[Order]:
-    """Trials are long until one has shown how this trainer settles, and while no layout has proved sound."""
+    """Makes trials long until one has shown how long this trainer warms up, and some layout has succeeded."""
     runs = [trial.outcome for trial in trials]
     has_settled = any(run.is_long for run in runs) and any(one.status is Status.OK for one in results)
     min_steps = (needed := steps_needed(runs)) and needed + _STEPS_TO_SPARE
@@ -129,7 +129,7 @@ class Tracing(Method):
 
 @dataclass
 class Predicting(Method):
-    """For a trainer that cannot run here, and cannot be traced."""
+    """Ranks by predictions, for a trainer that can neither run here nor be traced."""
 
     plan: Plan
     when_done: str = "nothing can be run here"
@@ -147,9 +147,9 @@ class Predicting(Method):
 
 
 class Slicing(Method):
-    """A trial times a slice: one rank's share of a micro-batch, the same in all layouts of one TP, MBS and EP."""
+    """Each trial times a slice on one GPU: a rank's share of a micro-batch, shared by layouts of one TP, MBS and EP."""
 
-    when_done = "every TP and micro-batch has been timed"
+    when_done = "every TP and micro-batch size has been timed"
 
     def __init__(self, plan: TrainingPlan) -> None:
         self._plan = plan
@@ -170,10 +170,10 @@ class Slicing(Method):
         return [Order(part) for part in self._best_of_slice if part not in timed]
 
     def results(self, trials: Sequence[Trial]) -> list[Result]:
-        """Every fitting layout whose slice was timed, and the best layout of each slice that failed."""
+        """The results of every fitting layout whose slice was timed, and of the best layout of each failed slice."""
         outcomes = {trial.layout: trial.outcome for trial in trials}
         timed = {timing_key(part): outcome.pieces for part, outcome in outcomes.items() if outcome.pieces}
-        if timed:  # it is the small difference of two timings, and alike for all slices, so they share one figure
+        if timed:  # handling is a small, noisy difference of two timings, so all slices share the median
             handling = statistics.median(pieces.handling_per_parameter for pieces in timed.values())
             timed = {key: replace(pieces, handling_per_parameter=handling) for key, pieces in timed.items()}
         cost = self._plan.cost.with_timings(timed)
@@ -184,7 +184,7 @@ class Slicing(Method):
                 layout=layout,
                 source=Source.PROFILED,
                 status=outcome.status,
-                message=outcome.message and f"its slice failed: {outcome.message}",
+                message=outcome.message and f"its single-GPU profile failed: {outcome.message}",
                 step_time=sum(cost.step_time(layout)) if outcome.pieces else None,
                 peak_bytes=estimate.memory.total,
                 outcome=outcome,

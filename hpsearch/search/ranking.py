@@ -1,4 +1,4 @@
-"""From trials to a ranking."""
+"""Turns trials into a ranking."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -29,7 +29,7 @@ def judge_all(plan: Plan, source: Source, trials: Iterable[Trial]) -> list[Resul
 
 
 def _judge(plan: Plan, source: Source, layout: Layout, seen: Sequence[Outcome], measured: Measurement | None) -> Result:
-    """Memory is judged here and not stored, so changing the headroom needs no new trial."""
+    """Judges one layout. The memory verdict is not stored, so changing the headroom needs no new trial."""
     estimate, failure = plan.estimate(layout), _failure(seen)
     outcome = failure or _merged(seen, measured.runs if measured else seen)
     peak: float | None = outcome.device_bytes
@@ -40,11 +40,11 @@ def _judge(plan: Plan, source: Source, layout: Layout, seen: Sequence[Outcome], 
     elif peak is not None:
         peak += plan.imbalance_bytes(layout)
     status, message = outcome.status, outcome.message
-    if status is Status.OK and layout != plan.space.baseline:  # which the user runs as it is
+    if status is Status.OK and layout != plan.space.baseline:  # the user already runs the baseline as it is
         status, message = (status, message) if peak is None else plan.memory_verdict(peak)
         if status is Status.OK and not plan.space.has_even_samples and estimate.memory.total > plan.memory_limit:
-            need = f"it is predicted to need {readable(estimate.memory.total)}"
-            status, message = Status.NO_HEADROOM, f"with samples of full length, which a trial may not meet, {need}"
+            need = f"it is predicted to need {readable(estimate.memory.total)} with samples of full length"
+            status, message = Status.NO_HEADROOM, f"{need}, which a short trial may never see"
     if not failure and (
         growth := next(filter(None, (soundness.memory_growth(run, plan.capacity) for run in seen)), None)
     ):
@@ -75,13 +75,13 @@ def _judge(plan: Plan, source: Source, layout: Layout, seen: Sequence[Outcome], 
 
 
 def _failure(seen: Sequence[Outcome]) -> Outcome | None:
-    """A layout that ever ran out of memory or diverged is not one to launch. A crash is forgiven by a later run."""
+    """The failure that counts, if any. An OOM or a divergence is final, but a later success cancels a crash."""
     lasting = [run for run in seen if run.status not in _TIMED and not run.status.may_be_a_mishap]
     return lasting[-1] if lasting else seen[-1] if seen[-1].status.may_be_a_mishap else None
 
 
 def _merged(seen: Sequence[Outcome], counted: Sequence[Outcome]) -> Outcome:
-    """The times of the runs that count, and the highest peak of any."""
+    """Merges a layout's runs: the times of those that count, and the highest peak memory of any."""
     timed = [run for run in seen if run.status in _TIMED]
     finished = [run for run in timed if run.status is Status.OK] or timed[-1:]
     return replace(
@@ -95,9 +95,18 @@ def _merged(seen: Sequence[Outcome], counted: Sequence[Outcome]) -> Outcome:
 
 
 def best_first(results: Iterable[Result], objective: Objective) -> list[Result]:
-    """Those that ran, within the objective's limit."""
-    within = (one for one in results if one.status is Status.OK and one.seconds <= objective.max_seconds)
-    return sorted(within, key=lambda one: (one.cost(objective), one.seconds, one.peak_bytes or 0, one.layout))
+    """The successful results that meet the objective's limit, best first."""
+    within = (one for one in results if one.status is Status.OK and objective.shortfall(one) <= 1)
+    return sorted(
+        within,
+        key=lambda one: (
+            one.cost(objective),
+            round(objective.shortfall(one), 1),
+            one.seconds,
+            one.peak_bytes or 0,
+            one.layout,
+        ),
+    )
 
 
 def rank(plan: Plan, source: Source, results: Sequence[Result], top_n: int | None) -> Ranking:
@@ -113,26 +122,26 @@ def rank(plan: Plan, source: Source, results: Sequence[Result], top_n: int | Non
 
 
 def rank_as_planned(plan: Plan, top_n: int | None) -> Ranking:
-    """In the order of the plan's candidates, even where they tie."""
+    """A predicted ranking in the order of the plan's candidates, which also decides ties."""
     best = plan.different_first((row.layout for row in plan.fitting), top_n)
     trials = (Trial(layout, Outcome(Status.OK)) for layout in best)
     results = judge_all(plan, Source.PREDICTED, trials)
-    within = [result for result in results if result.seconds <= plan.objective.max_seconds]
+    within = [result for result in results if plan.objective.shortfall(result) <= 1]
     return _ranking(plan, Source.PREDICTED, within, results, top_n)
 
 
 def in_order(plan: Plan, results: Sequence[Result], top_n: int | None) -> Ranking:
-    """Of predictions that are in their order already, even where they tie."""
+    """A ranking of predictions that are already sorted. Ties keep their order."""
     return _ranking(plan, Source.PREDICTED, [one for one in results if one.status is Status.OK], results, top_n)
 
 
 def _ranking(plan: Plan, source: Source, ranked: list[Result], results: Sequence[Result], top_n: int | None) -> Ranking:
-    """Every measured row is kept. Of predicted ones, the best `top_n` are, or all if that is None."""
+    """Keeps every measured row. Of other rows it keeps the best `top_n`, or all if that is None."""
     if source is not Source.MEASURED:
         kept = set(plan.different_first((result.layout for result in ranked), top_n)) | {plan.space.baseline}
         ranked = [result for result in ranked if result.layout in kept]
-    late = (one for one in results if one.status is Status.OK and one.seconds > plan.objective.max_seconds)
+    late = (one for one in results if one.status is Status.OK and plan.objective.shortfall(one) > 1)
     failed = (result for result in results if result.status is not Status.OK)
     return Ranking(
-        source, plan.objective, tuple(ranked), tuple(sorted(late, key=lambda one: one.seconds)), tuple(failed)
+        source, plan.objective, tuple(ranked), tuple(sorted(late, key=plan.objective.shortfall)), tuple(failed)
     )

@@ -1,4 +1,4 @@
-"""Which layouts run again: after a crash that was not their fault, to confirm a winner, and to settle a close race."""
+"""Decides which layouts run again: after a crash that was not their fault, to confirm a winner, or to break a tie."""
 
 import math
 import statistics
@@ -9,15 +9,15 @@ from hpsearch.core.result import Result
 from hpsearch.core.trial import Fault, Order, Status
 from hpsearch.search.ranking import best_first
 
-_PROMISING = 1.4  # times the leader's cost, as predicted
+_PROMISING = 1.4  # a crashed layout is retried if its predicted cost is within this factor of the leader's
 _MOST_RUNS = 6  # of one layout
-_WORTH_A_RERUN = 0.003  # the expected loss, as a share of the cost, from naming the leader rather than a rival
-# Close races are run on until the search has had this many runs, or at least this many reruns.
+_WORTH_A_RERUN = 0.003  # the expected loss from picking the leader over a rival, as a fraction of the cost
+# Close layouts are rerun until the search has had this many runs, and at least this many reruns.
 _USUAL_RUNS, _FEWEST_RERUNS = 15, 3
 
 
 def after_a_crash(results: Sequence[Result], objective: Objective) -> list[Order]:
-    """Until something has run, the set-up may be broken, so only the first layout gets a second chance."""
+    """Retries promising layouts that crashed once. Until one succeeds, only the first layout is retried."""
     ranked = best_first(results, objective)
     ratios = [result.seconds / result.estimate.step_time for result in results if result.step_time]
 
@@ -34,7 +34,7 @@ def after_a_crash(results: Sequence[Result], objective: Objective) -> list[Order
 
 
 def to_confirm(results: Sequence[Result], objective: Objective) -> list[Order]:
-    """The leader and its nearest rival, in turn, so that a machine's drift falls on both alike."""
+    """Reruns the leader and the runner-up in turn, so that drift in the machine's speed affects both equally."""
     pruned = sorted((one for one in results if one.status is Status.PRUNED), key=lambda one: one.cost(objective))
     finalists = [*best_first(results, objective), *pruned][:2]
     due = [result for result in finalists if not result.is_confirmed and result.trials < _MOST_RUNS]
@@ -42,9 +42,9 @@ def to_confirm(results: Sequence[Result], objective: Objective) -> list[Order]:
 
 
 def to_settle(results: Sequence[Result], objective: Objective) -> list[Order]:
-    """Where noise could decide row 1: against a rival, or as to which side of the limit a contender is on."""
+    """Reruns a layout if noise could change the winner, through a close rival or a time that is near the limit."""
     ranked, runs = best_first(results, objective), sum(result.trials for result in results)
-    to_confirm_yet = sum(not result.is_confirmed for result in ranked[:4])  # if a finalist falls behind them
+    to_confirm_yet = sum(not result.is_confirmed for result in ranked[:4])  # reserve runs in case a finalist drops back
     if runs >= max(_USUAL_RUNS - to_confirm_yet, len(results) + _FEWEST_RERUNS):
         return []
     to_beat = ranked[0].cost(objective) if ranked else math.inf

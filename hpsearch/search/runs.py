@@ -1,4 +1,4 @@
-"""From the runs of each layout to its step time, and from the spread between runs to its error bar."""
+"""Computes each layout's step time from its runs, and its error bar from the variation between runs."""
 
 import math
 import statistics
@@ -11,25 +11,25 @@ import numpy as np
 from hpsearch.core.layout import Layout
 from hpsearch.core.trial import Outcome, Status
 
-# A search repeats few runs, so it starts from a belief about their standard deviation: most clusters are quiet, and
-# some are not. Each kind has its share, its usual deviation, and the spread of that deviation's logarithm.
+# A search repeats few runs, so it starts from a prior on their standard deviation: most clusters are quiet, and some
+# are noisy. Each entry has its probability, its typical deviation, and the spread of that deviation's logarithm.
 _CLUSTERS = ((0.85, 0.0035, 0.5), (0.15, 0.04, 0.7))
 _STDS = np.geomspace(0.001, 0.5, 48)
 _PRIOR = sum(share / width * np.exp(-((np.log(_STDS / usual) / width) ** 2) / 2) for share, usual, width in _CLUSTERS)
 _CONFIDENCE, _BARS = 0.95, np.geomspace(0.001, 1, 512).tolist()
 _LEAST_DISTURBANCE = 0.15
 _EXTRAPOLATION_ERROR = 0.02
-_SHORT_RUN_ERROR = 0.1  # of a run that ended before this trainer is known to settle
+_SHORT_RUN_ERROR = 0.1  # for a run that ended before this trainer is known to finish warming up
 
 Runs = Sequence[Outcome]
 
 
 @dataclass(frozen=True)
 class Noise:
-    """How much two runs of one layout differ. Steps of one run share its luck, so they say nothing about that."""
+    """How much two runs of one layout differ. The steps of one run are correlated, so they cannot show this."""
 
     std: float  # relative
-    bar: float  # half of the interval for one run, which allows for how little is known of `std`
+    bar: float  # half the width of the interval for one run, allowing for the uncertainty in `std`
     repeats: int
 
     @classmethod
@@ -49,7 +49,7 @@ class Noise:
 
 @dataclass(frozen=True)
 class Measurement:
-    runs: Runs  # those that count
+    runs: Runs  # the runs that count
     seconds: float
     standard_error: float
     error_bar: float | None
@@ -57,21 +57,21 @@ class Measurement:
 
 
 def measure(outcomes: Mapping[Layout, Runs]) -> dict[Layout, Measurement]:
-    """For each layout that was timed."""
+    """A measurement for each layout that was timed."""
     timed = {layout: [run for run in runs if run.step_times] for layout, runs in outcomes.items()}
-    counted = _undisturbed({layout: _fullest_kind(runs) for layout, runs in timed.items() if runs})
+    counted = _undisturbed({layout: _most_complete(runs) for layout, runs in timed.items() if runs})
     noise, needed = Noise.of(counted.values()), steps_needed(run for runs in counted.values() for run in runs)
 
     def measurement(runs: Runs) -> Measurement:
         seconds, is_whole = statistics.fmean(run.step_time or 0 for run in runs), not runs[0].extrapolated
         is_short = not any(_covers(run, needed) for run in runs)
-        doubts = math.hypot(_EXTRAPOLATION_ERROR * (not is_whole), _SHORT_RUN_ERROR * is_short)
+        other_errors = math.hypot(_EXTRAPOLATION_ERROR * (not is_whole), _SHORT_RUN_ERROR * is_short)
         root = math.sqrt(len(runs))
         return Measurement(
             runs,
             seconds,
-            standard_error=seconds * math.hypot(noise.std / root, doubts),
-            error_bar=seconds * math.hypot(noise.bar / root, 2 * doubts) if noise.repeats else None,
+            standard_error=seconds * math.hypot(noise.std / root, other_errors),
+            error_bar=seconds * math.hypot(noise.bar / root, 2 * other_errors) if noise.repeats else None,
             is_confirmed=is_whole and len(runs) > 1 and any(run.is_long for run in runs),
         )
 
@@ -79,7 +79,7 @@ def measure(outcomes: Mapping[Layout, Runs]) -> dict[Layout, Measurement]:
 
 
 def steps_needed(runs: Iterable[Outcome]) -> int:
-    """To get past the warm-up and to meet the stalls that these runs have shown."""
+    """The steps that a run needs to get past the warm-up, and to include the stalls, that these runs showed."""
     return max((run.steps_needed for run in runs if run.is_long), default=0)
 
 
@@ -87,8 +87,8 @@ def _covers(run: Outcome, steps: int) -> bool:
     return run.is_long or (run.steps_run or len(run.step_times) + 1) >= steps
 
 
-def _fullest_kind(runs: Runs) -> Runs:
-    """Whole steps rather than shortened ones, and no run that a longer one has shown to be too short."""
+def _most_complete(runs: Runs) -> Runs:
+    """Prefers runs of whole steps to shortened ones, and drops runs that a longer run has shown to be too short."""
     finished = [run for run in runs if run.status is Status.OK]
     if any(not run.extrapolated for run in finished or runs):
         runs = [run for run in runs if not run.extrapolated]
@@ -99,10 +99,10 @@ def _fullest_kind(runs: Runs) -> Runs:
 
 
 def _undisturbed(layouts: dict[Layout, Runs]) -> dict[Layout, Runs]:
-    """Without the runs that are far from their layout's others, for a cluster as quiet as the rest show it to be."""
+    """Drops outliers among each layout's runs, with a threshold that follows the cluster's noise."""
 
     def within(runs: Runs, distance: float) -> Runs:
-        usual = statistics.median_low(map(_log_time, runs))  # of two, the faster: a disturbance only slows
+        usual = statistics.median_low(map(_log_time, runs))  # of two runs, the faster: disturbances only slow
         return [run for run in runs if abs(_log_time(run) - usual) <= distance]
 
     noise = Noise.of(within(runs, _LEAST_DISTURBANCE) for runs in layouts.values())

@@ -1,4 +1,4 @@
-"""Signs that a run was fast but wrong: memory that grows, a knob that does nothing, and losses that disagree."""
+"""Detects runs that were fast but wrong: memory leaks, knobs that the trainer ignores, and losses that disagree."""
 
 import math
 import statistics
@@ -13,18 +13,18 @@ from hpsearch.core.units import readable
 from hpsearch.plan.base import Plan
 
 _LONG_JOB_STEPS = 100_000
-_FEWEST_READINGS, _WINDOWS = 16, 5  # the first window is left to the allocator
-_UNSLOWED = 0.8  # growth that keeps this much of its pace from window to window is not settling
+_FEWEST_READINGS, _WINDOWS = 16, 5  # the first window is skipped, since the allocator is still warming up
+_UNSLOWED = 0.8  # growth that keeps this fraction of its rate from window to window is not levelling off
 _SAME_MEMORY, _SAME_TIME = 0.003, 0.015
 _CLEARLY_OTHER_MEMORY, _CLEARLY_OTHER_TIME = 0.05, 0.1
-_LOSSES_COMPARED = 10  # later ones drift apart even between sound runs
+_LOSSES_COMPARED = 10  # later losses drift apart even between correct runs
 _OTHER_LOSS = 0.03
 
-Pair = tuple[Result, Result]  # that differ in one knob; the one that should need less memory first
+Pair = tuple[Result, Result]  # two results that differ in one knob; the first should need less memory
 
 
 def memory_growth(run: Outcome, capacity: float) -> str | None:
-    """If it is on course to run out in a long job. An allocator that settles grows less and less, or stops."""
+    """Describes a leak that would exhaust memory in a long job. An allocator's warm-up levels off, and is ignored."""
     readings = run.memory_by_step
     if len(readings) < _FEWEST_READINGS:
         return None
@@ -53,14 +53,16 @@ def pairs_in(knob: Knob, results: Sequence[Result]) -> list[Pair]:
 
 
 def ignored_knobs(results: Sequence[Result]) -> dict[Knob, list[Pair]]:
-    """Those that should have changed the time or the memory, and have changed neither in any pair of layouts."""
+    """The knobs that should have changed the time or the memory, but changed neither in any pair of layouts."""
+    if any(result.outcome.answers for result in results):  # a server's limits have no effect until traffic hits them
+        return {}
     peaks = [result.peak_bytes for result in results if result.peak_bytes]
     memory_varies = bool(peaks) and max(peaks) > min(peaks) * (1 + _CLEARLY_OTHER_MEMORY)
 
     def ran_alike(one: Result, other: Result) -> bool:
         if _apart(one.peak_bytes or 1, other.peak_bytes or 1) > _SAME_MEMORY:
             return False
-        # Where the readings of memory can tell layouts apart, equal ones are the stronger sign, and noise is allowed.
+        # If memory readings differ between layouts at all, equal readings are strong evidence, so times may be noisier.
         noise = 4 * max(one.time_error, other.time_error) / one.seconds if memory_varies else 0
         return _apart(one.seconds, other.seconds) <= max(_SAME_TIME, noise)
 
@@ -81,7 +83,7 @@ def ignored_knobs(results: Sequence[Result]) -> dict[Knob, list[Pair]]:
 
 
 def allowing_for_ignored_knobs(results: list[Result], plan: Plan) -> list[Result]:
-    """Such a trial does not show that its layout would fit once the knob takes effect, nor that it beats its twin."""
+    """Corrects for ignored knobs: such a trial proves neither that its layout fits nor that it is the faster one."""
     judged, objective = {result.layout: result for result in results}, plan.objective
     for knob, pairs in ignored_knobs(results).items():
         for leaner, larger in pairs:
@@ -102,12 +104,12 @@ def warnings(results: Sequence[Result], leader: Result | None, compares_losses: 
         one, other = (knob.spelled(knob.stated_in(result.layout)) for result in pairs[0])
         yield (
             f"Warning: {knob.column} changed neither time nor memory between {one} and {other}, so the trainer may "
-            f"ignore it. Check that your command passes {knob.name} on, and search again."
+            f"ignore it. Check that your command passes {knob.name} to the trainer, and search again."
         )
     if leader and (rise := _late_rise(leader.outcome.memory_by_step)):
         yield (
-            f"Warning: row 1's memory rose from {rise} late in a run, in too few readings to tell a leak from an "
-            "allocator that settles. Have the trainer print its memory at every step."
+            f"Warning: row 1's memory rose from {rise} late in a run. There are too few readings to tell a memory "
+            "leak from the allocator warming up. Have the trainer print its memory at every step."
         )
     if compares_losses and (warning := _losses_that_differ(results)):
         yield warning
@@ -121,7 +123,7 @@ def _late_rise(readings: Sequence[float]) -> str | None:
 
 
 def _losses_that_differ(results: Sequence[Result]) -> str | None:
-    """Every layout trains the same model on the same batches."""
+    """Warns if losses differ between layouts, which all train the same model on the same batches."""
     seen = [result for result in results if len(result.outcome.losses) > 1]
     if len(seen) < 2:
         return None
@@ -138,7 +140,7 @@ def _losses_that_differ(results: Sequence[Result]) -> str | None:
     return (
         f"Warning: losses differ between layouts that should agree. Over the first {steps} steps, {usual.layout.name} "
         f"has a mean loss of {loss(usual):.4g}, but {first.layout.name} has {loss(first):.4g}{others}. "
-        "One of them may compute something else: check before you launch either."
+        "One of them may compute a wrong result, so check before you launch either."
     )
 
 

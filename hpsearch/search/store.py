@@ -1,4 +1,4 @@
-"""Finished trials, kept in an Optuna journal with one study for each fingerprint."""
+"""Stores finished trials in an Optuna journal, with one study for each fingerprint."""
 
 import os
 from pathlib import Path
@@ -24,10 +24,10 @@ _TRIAL = TypeAdapter(Trial)
 
 
 class Store:
-    """Whoever opens it must hold the lock of its folder."""
+    """The trials of one search. The caller must hold the folder's lock."""
 
     def __init__(self, folder: Path, identity: dict[str, Any], *, upgrade: Upgrade | None = None) -> None:
-        """Trials from before an `upgrade` will do, if there are none since."""
+        """If this identity has no trials, those from before an `upgrade` are used."""
         self.was_torn = _set_aside_torn_record(folder / STORE_FILE)
         storage = _opened(folder / STORE_FILE)
         studies = {study.study_name: study for study in storage.get_all_studies()}
@@ -41,7 +41,7 @@ class Store:
                 self._study.set_user_attr(key, value)
 
     def nearest_differs_in(self) -> str:
-        """Of the searches that have trials here."""
+        """The keys in which this search differs from the most similar search that has stored trials."""
         found = sorted((differences(self.identity, other) for other in self._identities), key=len)
         return ", ".join(found[0]) if found else ""
 
@@ -49,7 +49,7 @@ class Store:
         return _trials_of(self._study)
 
     def add(self, trial: Trial) -> None:
-        """One record holds the whole trial, so a kill leaves all of it or none."""
+        """Writes the whole trial as one record, so that a killed process stores all of it or nothing."""
         timed = trial.outcome.status is Status.OK and trial.outcome.step_time is not None
         self._study.add_trial(
             optuna.trial.create_trial(
@@ -63,7 +63,7 @@ class Store:
 
 
 def stored_searches(path: Path) -> list[tuple[dict[str, Any], list[Trial]]]:
-    """Each one's identity and trials. Nothing is written, so no lock is needed."""
+    """The identity and trials of each stored search. Nothing is written, so no lock is needed."""
     storage = _opened(path)
     studies = (optuna.load_study(storage=storage, study_name=one.study_name) for one in storage.get_all_studies())
     return [(study.user_attrs["identity"], trials) for study in studies if (trials := _trials_of(study))]
@@ -78,10 +78,13 @@ def _opened(path: Path) -> JournalStorage:
     try:
         storage = JournalStorage(_Journal(str(path), lock_obj=_FolderIsLocked()))
     except (ValueError, KeyError, TypeError, AssertionError) as error:
-        raise InputError(f"{path} is damaged ({error}). Move it away to search afresh.") from None
+        raise InputError(f"{path} is damaged ({error}). Move or delete it to start the search again.") from None
     for study in storage.get_all_studies():
         if (version := study.user_attrs.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
-            raise InputError(f"{path} has format {version}, which needs a newer hpsearch than this one.")
+            raise InputError(
+                f"{path} has format {version}, which needs a newer hpsearch than this one. Upgrade hpsearch, or use "
+                "another results folder."
+            )
     return storage
 
 
@@ -92,7 +95,7 @@ class _Journal(JournalFileBackend):
 
 
 class _FolderIsLocked(optuna.storages.journal._file.BaseJournalFileLock):
-    """Optuna's own lock file would outlive a killed controller and hold up the next."""
+    """A lock that does nothing. Optuna's own lock file would outlive a killed process and block the next run."""
 
     def acquire(self) -> bool:
         return True
@@ -102,11 +105,11 @@ class _FolderIsLocked(optuna.storages.journal._file.BaseJournalFileLock):
 
 
 def _set_aside_torn_record(path: Path) -> bool:
-    """A kill or a full disk can leave half a line at the end, and the next record would be glued to it."""
+    """Sets aside a partial last line, left by a kill or a full disk, so that it cannot corrupt the next record."""
     content = path.read_bytes() if path.exists() else b""
     whole = content.rfind(b"\n") + 1
     if torn := content[whole:]:
-        with writing(kept := path.with_suffix(".torn")), kept.open("ab") as scraps:
-            scraps.write(torn + b"\n")
+        with writing(kept := path.with_suffix(".torn")), kept.open("ab") as fragments:
+            fragments.write(torn + b"\n")
         os.truncate(path, whole)
     return bool(torn)

@@ -1,4 +1,4 @@
-"""The simple ways to pick layouts. Each gives untried ones, the most wanted first."""
+"""The simple strategies for picking layouts. Each returns untried layouts, the most useful first."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -14,11 +14,11 @@ from hpsearch.plan.training import TrainingPlan, base_of, with_checkpoints
 from hpsearch.search.memory import ScaledMemory
 from hpsearch.search.ranking import best_first
 
-_ORDERS_AT_A_TIME = 256  # of a pruned plan: more than ever run at once
+_ORDERS_AT_A_TIME = 256  # for a pruned plan; this is more than ever run at once
 
 
 def grid(plan: TrainingPlan, results: Sequence[Result]) -> list[Layout]:
-    """Every layout once, then each with more checkpointing, so that a limit cuts the least promising."""
+    """Every layout once, then each with more checkpointing, so that a trial limit drops the least promising."""
     belief, rounds = ScaledMemory(plan, results), []
     bases = plan.bases
     if plan.is_pruned:  # as far down the ranking as the search has come, and a little further
@@ -36,7 +36,7 @@ def grid(plan: TrainingPlan, results: Sequence[Result]) -> list[Layout]:
 
 
 def tpe(plan: TrainingPlan, results: Sequence[Result]) -> list[Layout]:
-    """Optuna's TPE picks a value for each knob, and the nearest untried layout stands in for that point."""
+    """Lets Optuna's TPE pick a value for each knob, and sorts the untried layouts by their distance from that point."""
     belief = ScaledMemory(plan, results)
     bases = shortlist(
         plan, [result.layout for result in best_first(results, plan.objective)], [result.layout for result in results]
@@ -61,7 +61,7 @@ def tpe(plan: TrainingPlan, results: Sequence[Result]) -> list[Layout]:
 
 
 def confirming(plan: TrainingPlan, results: Sequence[Result], top_n: int) -> list[Layout]:
-    """For trials that see only memory: time comes from the model, so only its best few need to be shown to fit."""
+    """The layouts to trace. Times come from the cost model, so only its best few need to be shown to fit."""
     failed = {result.layout for result in results if result.status is not Status.OK}
     hopeful = (layout for layout in ScaledMemory(plan, results).fastest() if layout not in failed)
     return _untried(plan.different_first(hopeful, top_n), results)

@@ -23,18 +23,18 @@ class Testbed:
     __test__ = False  # for pytest
 
     trainer: Trainer
-    backend: Backend  # the chosen one, which may be out of this machine's reach
+    backend: Backend  # the chosen backend, which this machine may be unable to reach
     machine: Machine
     settings: TrialSettings
 
     @property
     def is_remote(self) -> bool:
-        """Whether real trials leave this machine."""
+        """Whether trials that use GPUs run somewhere other than this machine."""
         return self.backend.name in self.machine.backends
 
     @property
     def runs_this_python(self) -> bool:
-        """In real trials. A container or a `module load` brings libraries that only the ranks can see."""
+        """Whether trials use this Python's libraries. A container or a `module load` can provide other ones."""
         cluster = self.backend.cluster
         has_own_libraries = cluster.container or cluster.setup or "PYTHONPATH" in cluster.environment
         return not self.is_remote or (cluster.python == sys.executable and not has_own_libraries)
@@ -48,14 +48,14 @@ class Testbed:
         return self.trainer.lacks_program(job, self.backend.cluster, self.is_remote)
 
     def at_once(self, source: Source) -> int:
-        """More than one only where trials cannot disturb each other."""
+        """How many trials may run at once. This is above 1 only if trials cannot disturb each other."""
         machine, backend = self.machine, self.backend_for(source)
         if source is Source.TRACED:
             return max(1, min(machine.cores, machine.host_memory_bytes // 2 // _BYTES_PER_TRACE, _MOST_TRACES_AT_ONCE))
         return backend.cluster.max_jobs if backend.submits_jobs else 1
 
     def identity(self, job: Job, source: Source) -> dict[str, Any]:
-        """The trainer's, with what it is asked to train and the surroundings that can change its speed."""
+        """The trainer's identity, with the workload and the parts of the environment that can change its speed."""
         engine = self.trainer.identity(job, self.settings)
         if finetuning := job.finetuning:
             engine["workload"] = identity_of(finetuning) | {"samples": fingerprint({"samples": finetuning.samples})}

@@ -1,4 +1,4 @@
-"""The whole numbers of $((...)), which are written as in Python but for division and logic."""
+"""Evaluates the integer arithmetic of $((...)), whose syntax is Python's except for division and logic."""
 
 import ast
 import operator
@@ -16,7 +16,7 @@ _OPERATORS: Mapping[type, Callable[..., Any]] = {
 
 
 def value_of(expression: str, variable: Callable[[str], str]) -> int | None:
-    """None if it cannot be known."""
+    """Returns the expression's value, or None if it cannot be known."""
 
     def value(node: ast.expr) -> int:
         match node:

@@ -1,4 +1,4 @@
-"""What `[ ... ]` and `[[ ... ]]` come to."""
+"""Evaluates the tests `[ ... ]` and `[[ ... ]]`."""
 
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
@@ -9,14 +9,15 @@ from tree_sitter import Node
 from hpsearch.shell import arithmetic
 from hpsearch.shell.expansion import Expander
 
-Truth = bool | None  # None where only a run could tell
+Truth = bool | None  # None if it is known only at run time
 
 _COMPARISONS = {"-eq": "==", "-ne": "!=", "-lt": "<", "-le": "<=", "-gt": ">", "-ge": ">="}
-_JOINS = ((("||", "-o"), True), (("&&", "-a"), False))  # the loosest first, each with the truth that decides it
+# By rising precedence, each with the value that short-circuits it.
+_JOINS = ((("||", "-o"), True), (("&&", "-a"), False))
 
 
 def truth_of(test: Node, text: Expander) -> Truth:
-    """The grammar binds its operators otherwise than bash does, so only its words are taken from the tree."""
+    """Evaluates a test from its words alone, since tree-sitter gives its operators a different precedence from bash."""
 
     def word(node: Node) -> str | None:
         unset = [char for char in text.value(node) if not char.is_known]

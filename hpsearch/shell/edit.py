@@ -1,7 +1,7 @@
-"""Changes the options of one command of a script, each in the place where it was written.
+"""Changes the options of one command in a script, each in the place where it was written.
 
-A word may come from a variable that other words use too, so an edit stands only if the script, read again, runs the
-command with that one change and no other.
+A word may come from a variable that other words use too. So an edit is accepted only if the script, when it is read
+again, runs the command with that one change and no other.
 """
 
 import re
@@ -15,7 +15,7 @@ from hpsearch.core.errors import InputError
 from hpsearch.shell.trace import Call
 from hpsearch.shell.words import Span, Word, meaning, text_of
 
-Options = list[tuple[str, list[Word]]]  # each name in dashes, with its flag and then its values
+Options = list[tuple[str, list[Word]]]  # each option's dashed name, with its flag and then its values
 Read = Callable[[str], Call]
 _Meaning = list[tuple[str, list[str]]]
 
@@ -25,10 +25,10 @@ _OVERRIDE = re.compile(r"[+~]*[a-z][\w.]*=")  # a variable in front of a command
 class Syntax(NamedTuple):
     """How a program takes its options."""
 
-    start: str = "--"  # of a new one
+    start: str = "--"  # the prefix of a new option
     has_underscores: bool = False
     has_overrides: bool = False  # as in model.num_layers=8
-    last_wins: bool = True  # false where its launcher may take an option of the same name
+    last_wins: bool = True  # false if the launcher may take an option of the same name
 
     def written(self, name: str, values: Sequence[str]) -> list[str]:
         name = self.start + (name.replace("-", "_") if self.has_underscores else name)
@@ -39,7 +39,10 @@ FLAGS = Syntax()
 
 
 def options_in(words: Sequence[Word], syntax: Syntax = FLAGS) -> Options:
-    """Those without a name hold what belongs to no flag. The first is one of them."""
+    """Groups words into options.
+
+    Words that belong to no flag go in groups without a name, of which the first is one.
+    """
     options: Options = [("", [])]
     for word in words:
         if (text := text_of(word)).startswith("--") or (syntax.has_overrides and _OVERRIDE.match(text)):
@@ -48,7 +51,7 @@ def options_in(words: Sequence[Word], syntax: Syntax = FLAGS) -> Options:
             options[-1][1][1:] = filter(None, options[-1][1][1:])
         elif (word[0].is_known or len(options[-1][1]) == 1) and not (text == "-m" or text.endswith(".py")):
             options[-1][1].append(word)
-        else:  # it is the program, or may stand for further options
+        else:  # the word is the program, or may expand to further options
             options.append(("", [word]))
     return options
 
@@ -56,7 +59,7 @@ def options_in(words: Sequence[Word], syntax: Syntax = FLAGS) -> Options:
 def with_options(
     text: str, read: Read, changes: Mapping[str, Sequence[str] | None], beside: Sequence[str], syntax: Syntax = FLAGS
 ) -> str:
-    """None removes an option. A new one goes after the first of `beside` that is there, if it can."""
+    """Applies the changes. None removes an option. A new option goes after the first of `beside` that is present."""
     for name, values in sorted(changes.items(), key=lambda change: change[1] is None):
         while (edited := _changed(text, read, name, values, beside, syntax)) != text:
             text = edited
@@ -64,7 +67,7 @@ def with_options(
 
 
 def with_word(text: str, read: Read, old: str, new: str, syntax: Syntax) -> str:
-    """Where the command has it as a value or by itself."""
+    """Replaces the word `old`, where the command has it as an option's value or by itself."""
     options = options_in(read(text).words, syntax)
     wanted = [(name, [new if word == old else word for word in words]) for name, words in _meaning(options)]
     places = (
@@ -94,7 +97,7 @@ def with_export(text: str, calls: Sequence[Call], before: Call, name: str, value
 def _changed(
     text: str, read: Read, name: str, values: Sequence[str] | None, beside: Sequence[str], syntax: Syntax
 ) -> str:
-    """By one edit. It is returned as it is once nothing is left to change."""
+    """Makes one edit towards the wanted value. Returns the text unchanged once nothing is left to change."""
     options, goal = options_in(read(text).words, syntax), None if values is None else list(values)
     own, now = [at for at, option in enumerate(options) if option[0] == name], _meaning(options)
     wrong = [at for at in (own[-1:] if syntax.last_wins else own) if now[at][1] != goal]
@@ -116,7 +119,7 @@ def _first_that_means(wanted: _Meaning, edits: Iterator[str], read: Read, syntax
         with suppress(InputError):
             if sorted(_meaning(options_in(read(edited).words, syntax))) == sorted(wanted):
                 return edited
-    raise InputError(f"no place was found in it where {what} can be changed and nothing else")
+    raise InputError(f"no place was found in it where {what} can be changed without changing anything else")
 
 
 def _meaning(options: Options) -> _Meaning:
@@ -124,7 +127,7 @@ def _meaning(options: Options) -> _Meaning:
 
 
 def _spans(first: Word, last: Word, text: str) -> Iterator[Span]:
-    """That may hold these words and all between them: where they were written, and then where they were expanded."""
+    """Yields the spans that may hold the words from `first` to `last`: where they were written, then where expanded."""
     starts, ends = ([span[end] for span in char.trail] for end, char in enumerate((first[0], last[-1])))
     for start, end in product(starts, ends):
         if start < end and "\n" not in text[start:end].replace("\\\n", ""):
@@ -134,7 +137,7 @@ def _spans(first: Word, last: Word, text: str) -> Iterator[Span]:
 
 
 def _spellings(words: Sequence[str]) -> list[str]:
-    """Within a string that is split into words later, quotes would be taken for text."""
+    """Returns ways to quote the words. Inside a string that is split later, quotes would be taken literally."""
     return list(dict.fromkeys([shlex.join(words), " ".join(words), shlex.join(words).replace("'", '\\"')]))
 
 
@@ -143,7 +146,7 @@ def _removals(text: str, words: Sequence[Word]) -> Iterator[str]:
         before, after = text[:start], text[end:]
         is_alone = not before.rpartition("\n")[2].strip() and (rest := re.match(r"[ \t]*\\?(\n|\Z)", after))
         if is_alone and rest:
-            if before.rstrip(" \t").endswith("\\\n") and "\\" not in rest[0]:  # the command ends with it
+            if before.rstrip(" \t").endswith("\\\n") and "\\" not in rest[0]:  # it is the command's last line
                 yield before.rstrip(" \t")[:-2].rstrip(" \t") + after.lstrip(" \t")
             yield before.rstrip(" \t") + after[rest.end() :]
         yield (

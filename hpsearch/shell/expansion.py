@@ -1,4 +1,4 @@
-"""Turns a word of a script into what it stands for, as bash's expansions do."""
+"""Expands a word of a script as bash does."""
 
 import os.path
 import re
@@ -29,7 +29,7 @@ _PURE: Mapping[str, Callable[..., object]] = {
 
 @dataclass(frozen=True)
 class Expander:
-    """For one text, which is a file or a string that is given to `eval`."""
+    """Expands the words of one text, which is a file or a string that is given to `eval`."""
 
     source: Word
     state: State
@@ -41,7 +41,7 @@ class Expander:
         return split(self._chars(node))
 
     def value(self, node: Node | None) -> Word:
-        """As on the right of an assignment, where nothing is split."""
+        """Expands a word as on the right of an assignment, where nothing is split."""
         chars = self._chars(node, splits=False) if node else ()
         return tuple(Char(" ") if char == BREAK else char for char in chars)
 
@@ -62,7 +62,8 @@ class Expander:
             chars = self._between(node, start, end, quoted=False, splits=splits)
             is_home = self.written(node).startswith("~/") and self.state.get("HOME")
             return (*plain(self.state.text("HOME")), *chars[1:]) if is_home else chars
-        start += len(self.written(node)) - len(self.written(node).lstrip())  # the grammar takes in a space before it
+        # tree-sitter includes a leading space in the node.
+        start += len(self.written(node)) - len(self.written(node).lstrip())
         spans = self._span(start, end)
         chars = self._expanded(node, self.written(node).strip())
         if len(chars) > _LONGEST:

@@ -27,7 +27,7 @@ _SET_UP |= {"export", "unset", "cd", "pushd", "popd", "ulimit"}
 _HARMFUL = {"rm", "rmdir", "mv", "kill", "pkill", "sbatch", "srun", "scancel", "scontrol", "mpirun", "torchrun"}
 _SHELL_HOOK = re.compile(r"\$\((conda|mamba|micromamba) shell[\w. -]*\)")
 _ONLY_PRINT = ("echo", "printf", "eval", "cp", "cat", "test", "export")
-# What each trial is given anew, or must not have.
+# The variables that each trial sets for itself, or must not have.
 _NOT_FOR_TRIALS = re.compile(
     r"MASTER_.*|(LOCAL_|NODE_|GROUP_)?RANK|(LOCAL_)?WORLD_SIZE|SLURM_.*|(WANDB|MLFLOW|COMET)_.*"
 )
@@ -44,7 +44,7 @@ class LaunchScript:
     text: str
     path: Path
     is_trainer: Callable[[Call], bool]
-    nodes: int | None = None  # that sbatch is given, where the script names none
+    nodes: int | None = None  # the node count given to sbatch, if the script states none
 
     @cached_property
     def header(self) -> dict[str, str]:
@@ -71,7 +71,7 @@ class LaunchScript:
             "NTASKS": _whole(self.header.get("ntasks")) or (nodes and nodes * (each or 1)),
             "SUBMIT_DIR": Path.cwd(),
         }
-        # A job inherits the environment that submits it, but a module that it loads may change where it looks.
+        # A job inherits the submitting environment, but a module that it loads may change the search paths.
         inherited = {name: text for name, text in os.environ.items() if not name.startswith("SLURM_")}
         given = {f"SLURM_{name}": str(value) if value else None for name, value in slurm.items()}
         environment = {**inherited, **dict.fromkeys(_SEARCH_PATHS), **given, "PWD": str(Path.cwd())}
@@ -79,9 +79,9 @@ class LaunchScript:
 
     @cached_property
     def call(self) -> Call:
-        """That starts the trainer."""
+        """The command that starts the trainer."""
         if not (found := self.starts):
-            other = "If it leaves that to another script, give that one, or the trainer's config file"
+            other = "If another script starts the trainer, give that script, or the trainer's config file"
             raise InputError(f"{self.path} starts no trainer that from_job can read. {other}.")
         if len({tuple(_from_the_program(call.texts)) for call in found}) > 1:
             lines = " and ".join(str(self.line_of(call.at)) for call in found[:2])
@@ -95,7 +95,7 @@ class LaunchScript:
 
     @property
     def command(self) -> list[Word]:
-        """Without srun and its options."""
+        """The trainer's command, without srun and its options."""
         words, texts = list(self.call.words), self.call.texts
         if "srun" not in texts:
             return words
@@ -104,7 +104,7 @@ class LaunchScript:
 
     @property
     def nodes_and_gpus(self) -> tuple[int | None, int | None]:
-        """The GPUs are those of a node."""
+        """The number of nodes, and of GPUs on each node."""
         options = {name: "".join(map(text_of, words[1:2])) for name, words in options_in(self.call.words)}
         nodes, gpus = self._asked_for(self.header | self.srun)
         stated = next(filter(None, map(options.get, ("nnodes", "num-nodes", "num-machines"))), None)
@@ -113,7 +113,7 @@ class LaunchScript:
             chosen = options.get("include") or options.get("gpu-ids") or self.exported("CUDA_VISIBLE_DEVICES") or ""
             gpus = chosen.count(",") + 1 if re.fullmatch(r"(localhost:)?\d+(,\d+)*", chosen) else gpus
             gpus = (_whole(options.get("num-processes")) or 0) // (nodes or 1) or gpus
-        else:  # so each task is a rank
+        else:  # without a launcher, each Slurm task is a rank
             asked = self.header | self.srun
             tasks = _whole(asked.get("ntasks"))
             gpus = (tasks and tasks // (nodes or 1)) or _whole(asked.get("ntasks-per-node")) or gpus
@@ -125,7 +125,7 @@ class LaunchScript:
         return any(_STARTS_RANKS.search(text) for text in self.call.texts)
 
     def exported(self, name: str) -> str | None:
-        """The value that it gives the trainer."""
+        """Returns the value that the script gives the trainer for an environment variable."""
         call = self.call
         earlier = [one for one in self.calls[: self.calls.index(call)] if one.shells == call.shells[: len(one.shells)]]
         earlier = [one for one in earlier if one.is_sure or not call.is_sure]
@@ -133,8 +133,8 @@ class LaunchScript:
         return next((text.partition("=")[2] for text in reversed(texts) if text.startswith(f"{name}=")), None)
 
     def set_up(self, inner: bool) -> Iterator[str]:
-        """The lines before the trainer that only prepare its shell: the one that srun starts, or the script's own."""
-        # A sourced file that does more than that is not sourced. Its own lines are judged one by one.
+        """Yields the set-up lines before the trainer: those of srun's shell if `inner`, or else the script's own."""
+        # A sourced file that does more than prepare the shell is not sourced. Its lines are judged one by one instead.
         harmful = {at for call in self.calls if _HARMFUL & set(call.texts) or call == self.call for at in call.sourced}
         for at, call in enumerate(self.calls[: self.calls.index(self.call)]):
             texts, words = call.texts, [as_shell(word) for word in call.words]
@@ -155,7 +155,7 @@ class LaunchScript:
 
     @property
     def unread(self) -> list[str]:
-        """The files that it sources, and that are not here."""
+        """The files that the script sources, but that do not exist here."""
         read = {at for call in self.calls for at in call.sourced}
         sources = ((at, call.texts) for at, call in enumerate(self.calls) if not call.sourced)
         names = (texts[1] for at, texts in sources if texts[0] in ("source", ".") and texts[1:] and at not in read)
@@ -163,7 +163,7 @@ class LaunchScript:
 
     @property
     def starts(self) -> list[Call]:
-        """The commands that may be its trainer's."""
+        """The commands that may start the trainer."""
         return [call for call in self.calls if call.texts[0] not in _ONLY_PRINT and self.is_trainer(call)]
 
     def line_of(self, offset: int) -> int:
@@ -179,10 +179,10 @@ class LaunchScript:
 
 
 def _slurm_options(words: Sequence[str]) -> tuple[dict[str, str], int]:
-    """With how many of the words they are."""
+    """Returns the leading Slurm options, and how many words they take up."""
     options, at = {}, 0
     while at < len(words) and (word := words[at]).startswith(("-", "$")):
-        if word.startswith("$"):  # further options that only a run could tell, unless it is the program
+        if word.startswith("$"):  # the word expands to further options at run time, unless it is the program
             if not any(_PROGRAMS.search(later) for later in words[at + 1 :]):
                 break
             at += 1
@@ -202,7 +202,8 @@ def _from_the_program(texts: Sequence[str]) -> Sequence[str]:
 
 
 def _suits_a_trial(texts: Sequence[str]) -> bool:
-    if texts[0] in ("conda", "mamba", "micromamba", "spack", "module"):  # which can also install and remove
+    # These tools can also install and remove packages.
+    if texts[0] in ("conda", "mamba", "micromamba", "spack", "module"):
         return texts[1:2] != [] and texts[1] in (
             "activate",
             "deactivate",

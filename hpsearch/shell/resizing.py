@@ -1,4 +1,4 @@
-"""Edits of what a launch script gives its trainer: its nodes and its environment."""
+"""Edits the node count and the environment that a launch script gives its trainer."""
 
 import re
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ _NODES = re.compile(r"^(#SBATCH.*?\s(?:--nodes[= ]|-N ?) *)\d+", re.MULTILINE)
 
 
 def on_nodes(script: LaunchScript, nodes: int, gpus_per_node: int) -> LaunchScript:
-    """A key may have changed how many there are."""
+    """Returns the script edited for this many nodes, since a key on the command line may have changed the count."""
 
     def suits(text: str) -> bool:
         found, each = read(text).nodes_and_gpus
@@ -31,7 +31,7 @@ def on_nodes(script: LaunchScript, nodes: int, gpus_per_node: int) -> LaunchScri
     ranks = script.exported("WORLD_SIZE") or ""
     is_fixed = ranks.isdecimal() and read(text).exported("WORLD_SIZE") == ranks
     if is_fixed or not suits(text) or "ntasks" in script.header | script.srun:
-        raise InputError("it asks for other nodes or GPUs than this search is for")
+        raise InputError("it asks for a different number of nodes or GPUs than this search is for")
     return read(text)
 
 

@@ -1,4 +1,4 @@
-"""What a shell holds while a script is followed, and the built-in commands that change it."""
+"""The state of a shell while a script is traced, and the built-in commands that change it."""
 
 import os.path
 import re
@@ -9,18 +9,19 @@ from pathlib import Path
 
 from hpsearch.shell.words import Char, Word, is_known, joined, meaning, plain, text_of, unknown
 
-Values = dict[str, tuple[Word, ...]]  # each is an array, as any variable of bash can be taken to be
+Values = dict[str, tuple[Word, ...]]  # every value is an array, as any bash variable can be treated as one
 _CHANGED_BY_ARITHMETIC = re.compile(r"([A-Za-z_]\w*)\s*(?:\+\+|--|[-+*/%]?=(?!=))")
 
 
 @dataclass
 class State:
-    environment: Mapping[str, str | None]  # None is for what will be set, but only when the script runs
+    environment: Mapping[str, str | None]  # None marks a variable that is set only when the script runs
     directory: str | None
     values: Values = field(default_factory=dict)
     exported: set[str] = field(default_factory=set)
     exports_all: bool = False
-    _shadowed: list[dict[str, tuple[Word, ...] | None]] = field(default_factory=list)  # by each function under way
+    # The variables hidden by each active function's locals.
+    _shadowed: list[dict[str, tuple[Word, ...] | None]] = field(default_factory=list)
 
     def get(self, name: str) -> tuple[Word, ...] | None:
         if name in self.values:
@@ -33,7 +34,7 @@ class State:
         return text_of(joined(self.get(name) or ()))
 
     def unknown(self, expression: str) -> Word:
-        """It rests on every variable that it names."""
+        """Returns an unknown value that depends on every variable that the expression names."""
         names = dict.fromkeys(re.findall(r"\w+", expression))
         return unknown(
             expression, " ".join(meaning(joined(self.values[name])) for name in names if name in self.values)
@@ -94,7 +95,10 @@ class State:
 
 
 def agreed(name: str, ends: Sequence[tuple[Word, ...]]) -> tuple[Word, ...]:
-    """A variable after branches of which any may have run. Where some only add arguments to it, the rest is known."""
+    """Merges a variable's values after branches of which any may have run.
+
+    If some only append to it, its start is known.
+    """
     texts = [meaning(joined(end)) for end in ends]
     if len(set(texts)) == 1:
         return ends[0]

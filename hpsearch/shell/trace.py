@@ -20,19 +20,20 @@ _DEEPEST, _MOST_COMMANDS = 20, 20_000
 _GROUPS = ("program", "do_group", "variable_assignments", "else_clause", "compound_statement")
 _ONE_STATEMENT = ("list", "pipeline", "redirected_statement", "negated_command")
 _SHELL_AND_ITS_FLAG = re.compile(r"(.*/)?(ba)?sh -\w*c")
-OVER_ARGUMENTS = re.compile(r"\$#|\bgetopts\b")  # a loop that reads the options of a script, which is given none
+# Marks a loop over the script's arguments, which are assumed to be empty.
+OVER_ARGUMENTS = re.compile(r"\$#|\bgetopts\b")
 _TAKEN_TO_SUCCEED = ("true", ":", "cd", "pushd", "source", ".", "module", "conda", "echo", "mkdir", "set", "ulimit")
 
 
 @dataclass(frozen=True)
 class Call:
     words: tuple[Word, ...]
-    at: int  # where the statement that holds it starts, in the script
+    at: int  # the offset in the script of the statement that holds the command
     is_sure: bool  # false behind a condition that cannot be known
-    outer: tuple[Word, ...] = ()  # what starts the shell that runs it, as in `srun bash -c`
+    outer: tuple[Word, ...] = ()  # the words that start its shell, as in `srun bash -c`
     shells: tuple[int, ...] = ()  # the subshells that it is in
-    directory: str | None = None  # that it runs in, if that is known
-    sourced: tuple[int, ...] = ()  # the places in the list of the `source` commands through which it is reached
+    directory: str | None = None  # its working directory, if that is known
+    sourced: tuple[int, ...] = ()  # the indices, among all calls, of the `source` commands that lead to it
 
     @property
     def texts(self) -> list[str]:
@@ -40,13 +41,13 @@ class Call:
 
 
 class _LeaveError(Exception):
-    """At `exit` or `return`."""
+    """Raised at `exit` or `return`."""
 
 
 def trace(
     text: str, path: Path, environment: Mapping[str, str | None], read: Callable[[Path], str | None]
 ) -> list[Call]:
-    """An export is listed as the command `export NAME=value`. `read` gives a file that it sources, if that is here."""
+    """Lists the script's commands, with each export as `export NAME=value`. `read` returns a sourced file's text."""
     itself = dict.fromkeys(("0", "BASH_SOURCE"), (plain(str(path)),))
     state = State(environment, str(Path.cwd()), itself | {"@": (), "*": (), "#": (unknown("$#"),)})
     source = tuple(Char(one, ((at, at + 1),)) for at, one in enumerate(text))
@@ -58,7 +59,7 @@ def trace(
 
 
 def _parsed(source: Word) -> Node:
-    """One byte stands for each character, so that the tree's offsets are the source's."""
+    """Parses the source with one byte for each character, so that the tree's offsets are the source's."""
     chars = (char.text if char.is_known and len(char.text) == 1 and char.text.isascii() else "_" for char in source)
     return Parser(Language(tree_sitter_bash.language())).parse("".join(chars).encode()).root_node
 
@@ -84,7 +85,7 @@ class _Walk:
             self.run(root)
 
     def run(self, node: Node) -> Truth:
-        """Returns whether it succeeds."""
+        """Traces a node, and returns whether it succeeds, or None if that is unknown."""
         if node.type in _ONE_STATEMENT and self.place.at < 0:
             return self._with(at=node.start_byte).run(node)
         parts = [child for child in node.named_children if child.type != "comment"]
@@ -105,7 +106,7 @@ class _Walk:
                 self._declare(node, parts)
                 return True
             case "redirected_statement" if parts[0].type == "command":
-                # The grammar takes the words that follow a redirection for further files of it.
+                # tree-sitter takes the words after a redirection for further files to redirect to.
                 later = [word for part in parts[1:] for word in part.children_by_field_name("destination")[1:]]
                 return self._command(parts[0], [*parts[0].named_children, *later])
             case "redirected_statement":
@@ -164,7 +165,7 @@ class _Walk:
             self._either(*ways, lambda walk: None)
 
     def _loop(self, node: Node) -> None:
-        """Its body is followed once."""
+        """Traces a loop's body once."""
         name, values = node.child_by_field_name("variable"), node.children_by_field_name("value")
         words = [word for value in values for word in self.text.words(value)]
         if name and len(words) == 1:
@@ -180,7 +181,10 @@ class _Walk:
             self.run(body) if len(words) == 1 else self._either(lambda walk: walk.run(body), lambda walk: None)
 
     def _either(self, *ways: Callable[["_Walk"], object]) -> None:
-        """Afterwards, a variable is known as far as all the ways that go on agree about it."""
+        """Traces every branch.
+
+        Afterwards, a variable is known only as far as the branches that do not exit agree on it.
+        """
         state, before, ends = self.state, self.state.values, []
         for way in ways:
             state.values = dict(before)

@@ -10,10 +10,10 @@ Span = tuple[int, int]
 
 
 class Char(NamedTuple):
-    text: str  # one character. For what cannot be known, all of the expression that stands for it
+    text: str  # one character, or for an unknown value the whole expression that stands for it
     trail: tuple[Span, ...] = ()  # where it was written, and then each expansion that brought it here
     is_known: bool = True
-    basis: str = ""  # of what cannot be known: the values that it depends on, and that it may have
+    basis: str = ""  # for an unknown value, the values that it depends on or may have
 
 
 Word = tuple[Char, ...]
@@ -29,7 +29,7 @@ def unknown(expression: str, basis: str = "") -> Word:
 
 
 def meaning(word: Iterable[Char]) -> str:
-    """Equal for two words that are sure to have one value."""
+    """Returns a text that is equal for two words only if they are sure to have the same value."""
     return "".join(f"{char.text}<{char.basis} >" if char.basis else char.text for char in word)
 
 
@@ -50,7 +50,7 @@ def joined(words: Iterable[Word], between: Char = BREAK) -> Word:
 
 
 def as_shell(word: Word) -> str | None:
-    """In which only variables of the environment are left to expand. None if anything else is unknown."""
+    """Quotes a word so that only environment variables are left to expand. Returns None if anything else is unknown."""
     parts = []
     for known, chars in groupby(word, lambda char: char.is_known):
         run = list(chars)

@@ -1,1 +1,1 @@
-"""A folder for each trainer: the layouts that it accepts, its launch files, and how a trial of it is run and read."""
+"""Each trainer has a folder here, with the layouts that it accepts, its launch files, and how its trials run."""

@@ -1,4 +1,4 @@
-"""What every engine does around a launch: limit it, prepare its folder, and repeat it if it was unlucky."""
+"""What every engine does around a launch: set its time limit, prepare its folder, and retry transient failures."""
 
 import shutil
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ ORDER_FILE = "order.json"
 USUAL_STALL_SECONDS = 300
 _FEWEST_MINUTES = 20
 _STEPS_IN_AUTO_LIMIT = 15
-_TIMING_SHARE = 0.7  # of a trial's time limit; the rest is for starting up
+_TIMING_SHARE = 0.7  # the share of a trial's time limit that is for timing; the rest is for start-up
 _IMAGE_PULL_SECONDS = 1200
 _PROBE_BYTES = 2**16
 
@@ -69,7 +69,7 @@ class Attempts:
         seconds, has_been_unsettled = 0.0, False
         for number in range(cluster.retries + 1):
             if not self.launcher.can_rejoin(folder):
-                _make_room(folder, number)
+                _clear_folder(folder, number)
                 for name, text in {**files, ORDER_FILE: as_json(order)}.items():
                     write_atomically(folder / name, text)
             observer = observe()
@@ -79,41 +79,43 @@ class Attempts:
                 self._mask_secrets(folder)
             outcome, seconds = observer.outcome(ending), seconds + ending.seconds
             if outcome.status is not Status.OK:
-                _require_room(folder)
-            if bad_luck := _bad_luck(ending, outcome):
-                fault = None if number else Fault.CLUSTER  # the search need not repeat what has been repeated here
-                outcome = Outcome(Status.ERROR, f"gave up after attempt {number + 1}, in which {bad_luck}", fault=fault)
+                _require_disk_space(folder)
+            if transient := _transient_failure(ending, outcome):
+                fault = None if number else Fault.CLUSTER  # tells the search not to retry what was already retried here
+                outcome = Outcome(
+                    Status.ERROR, f"gave up after attempt {number + 1}, in which {transient}", fault=fault
+                )
             elif outcome.message.startswith(UNSETTLED) and not has_been_unsettled:
-                has_been_unsettled = True  # a disturbance that fades looks just like warm-up
+                has_been_unsettled = True  # a fading disturbance looks just like warm-up, so retry once
             else:
                 break
         return replace(outcome, wall_seconds=seconds, devices=launch.ranks, attempts=number + 1)
 
     def _mask_secrets(self, folder: Path) -> None:
-        """Some trainers print their whole environment."""
+        """Removes secrets from the trial's logs, since some trainers print their whole environment."""
         secrets = secret_values(self.cluster.secrets)
         for path in (*folder.rglob("*.log"), *folder.glob("rank*.json")):
             mask_in_file(path, secrets)
 
 
-def _require_room(folder: Path) -> None:
-    """A full disk makes any trial fail. The error that this raises ends the search, and no layout is blamed."""
+def _require_disk_space(folder: Path) -> None:
+    """Raises if the disk is full. That would fail any trial, so it ends the search and no layout is blamed."""
     with writing(folder):
         write_atomically(probe := folder / ".probe", " " * _PROBE_BYTES)
         probe.unlink()
 
 
-def _bad_luck(ending: Ending, outcome: Outcome) -> str | None:
+def _transient_failure(ending: Ending, outcome: Outcome) -> str | None:
     if ending.reason == "lost":
         return ending.detail
-    cause = cause_in(outcome.message) if outcome.fault is Fault.CLUSTER else None  # it quotes the first cause
+    cause = cause_in(outcome.message) if outcome.fault is Fault.CLUSTER else None  # the message quotes the first cause
     if cause is Cause.NETWORK and outcome.status is Status.ERROR:
         return f"the network failed: {outcome.message}"
     return "its port was in use" if cause is Cause.PORT else None
 
 
-def _make_room(folder: Path, attempt: int) -> None:
-    """An earlier attempt's files must not pass for this one's."""
+def _clear_folder(folder: Path, attempt: int) -> None:
+    """Deletes or moves aside an earlier attempt's files, so that they are not mistaken for this attempt's."""
     if attempt == 0:
         shutil.rmtree(folder, ignore_errors=True)
         return

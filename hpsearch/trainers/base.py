@@ -1,4 +1,4 @@
-"""What every trainer states about itself."""
+"""The interface that every trainer implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -28,11 +28,11 @@ from hpsearch.trainers.script import FURTHER_ARGUMENTS, Script
 
 @dataclass(frozen=True)
 class TrialRun:
-    """What makes a run a trial: few steps, mock data, and nothing read or written of the user's."""
+    """The settings of a run that is a trial. A trial takes few steps, on mock data, and touches no user files."""
 
     steps: int
     folder: Path
-    min_steps: int = 0  # for a program that cannot be stopped once it has run enough, and so runs fewer than `steps`
+    min_steps: int = 0  # for a program that cannot be stopped early, and so is asked for fewer than `steps`
 
 
 @dataclass(frozen=True)
@@ -49,19 +49,19 @@ class Run:
 
     @property
     def is_baseline(self) -> bool:
-        """Then it is run as the user has it, with none of our speed-ups."""
+        """Whether this is the user's own layout, which is run unchanged, without our speed-ups."""
         return self.layout == self.recipe.baseline
 
     @property
     def extra_options(self) -> dict[str, str]:
-        """Those of its extras that the trainer is given by their names."""
+        """The user's extra knobs that are passed to the trainer as named options."""
         names = (knob.name for knob in self.recipe.extra_knobs if knob.is_option)
         return {name: self.extras[name] for name in names if name in self.extras}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Releases:
-    """For a trainer whose launch files depend on its version."""
+    """The releases of a trainer whose launch files depend on its version."""
 
     package: str  # as pip names it
     known: tuple[Version, ...]  # oldest first
@@ -70,31 +70,32 @@ class Releases:
 
 @dataclass(frozen=True, kw_only=True)
 class OwnSettings:
-    """What the user's command, config and installation say that bears on speed or memory."""
+    """The settings in the user's command, config and installation that affect speed or memory."""
 
-    precision: Precision | None = None  # where it is a quantised one
+    precision: Precision | None = None  # set only for a quantised precision
     numerics: Numerics = field(default_factory=Numerics)
     balance: Balance | None = None
-    knobs: Mapping[str, int] = field(default_factory=dict)  # values that a search tries beside those of auto
+    knobs: Mapping[str, int] = field(default_factory=dict)  # values to search in addition to the automatic ones
     libraries: frozenset[str] = frozenset()
-    spare_bytes: float = 0  # for each parameter of a rank, in copies that no knob accounts for
+    spare_bytes: float = 0  # bytes per parameter on a rank, for copies that no knob accounts for
 
 
 @dataclass(frozen=True)
 class Trainer(ABC):
-    """A trainer as the user has it: with their command, config and version."""
+    """A trainer, together with the user's command, config and version."""
 
     recipe: Recipe
 
     name: ClassVar[str]
-    version: ClassVar[str] = ""  # that its files are for, unless the recipe has one
+    version: ClassVar[str] = ""  # the version that its files are written for, unless the recipe states one
     releases: ClassVar[Releases | None] = None
-    profile: ClassVar[str]  # its file of conf/trainer/, or of conf/server/ if it only serves
-    knobs: ClassVar[frozenset[str]]  # that it can be told. A layout that uses any other is refused
-    config_option: ClassVar[str | None] = None  # that names its config file, if it has one
-    takes_overrides: ClassVar[str | None] = None  # what starts one, if it takes key=value in place of flags
-    model_options: ClassVar[Mapping[str, str]] = {}  # each with the size that it states. "" for the name of a model
-    other_files: ClassVar[tuple[str, ...]] = ()  # that it may write, besides those that are named after it
+    profile: ClassVar[str]  # the name of its file in conf/trainer/, or in conf/server/ if it only serves
+    knobs: ClassVar[frozenset[str]]  # the knobs that it supports; a layout that uses any other is refused
+    config_option: ClassVar[str | None] = None  # the option that names its config file, if it has one
+    takes_overrides: ClassVar[str | None] = None  # the prefix of an override, if it takes key=value in place of flags
+    # Maps an option to the model size that it sets, or to "" if it names a model.
+    model_options: ClassVar[Mapping[str, str]] = {}
+    other_files: ClassVar[tuple[str, ...]] = ()  # files that it may write besides those named after it
 
     trains: ClassVar[bool] = True
     fine_tunes: ClassVar[bool] = False
@@ -103,13 +104,13 @@ class Trainer(ABC):
     runs_trials: ClassVar[bool] = True
     is_builtin: ClassVar[bool] = False  # it can also time slices, and trace
     is_users_command: ClassVar[bool] = False
-    runs_our_code: ClassVar[bool] = False  # in its trials' ranks, rather than its launch file
-    has_checkout: ClassVar[bool] = False  # which engine.path names
+    runs_our_code: ClassVar[bool] = False  # its trials run hpsearch's worker rather than its launch file
+    has_checkout: ClassVar[bool] = False  # engine.path can name a checkout of it
     needs_gpu: ClassVar[bool] = False
 
     @property
     def key(self) -> str:
-        """Its name in the registry, and that of its launch files."""
+        """The trainer's name in the registry, which also names its launch files."""
         return self.recipe.trainer
 
     def with_recipe(self, **changes: Any) -> Self:
@@ -121,7 +122,7 @@ class Trainer(ABC):
     # The layouts that it accepts.
 
     def job_refusal(self, job: Job) -> str | None:
-        """Why it can run no layout of a job. It completes "it ..."."""
+        """Returns why the trainer can run no layout of this job, as a phrase that completes "it ..."."""
         return self._lacks_search(job) or self.lacks_model(job.model)
 
     def refusal(self, job: Job, layout: Layout) -> str | None:
@@ -131,15 +132,15 @@ class Trainer(ABC):
         return lack and f"{self.name} {lack}"
 
     def __call__(self, job: Job, layout: Layout) -> str | None:
-        """It is itself a rule of the spaces that it narrows."""
+        """Lets a trainer serve as a rule of the search spaces that it narrows."""
         return self.refusal(job, layout)
 
     def narrowed(self, job: Job, space: Space, notes: list[str]) -> Space:
-        """To what it can be told to run."""
+        """Returns the search space, restricted to the layouts that this trainer can run."""
         if lack := self._lacks_search(job):
-            only_plan = f"To plan with its speeds all the same: action=plan engine.profile={self.profile}."
+            only_plan = f"To get a prediction for it anyway, add action=plan engine.profile={self.profile}."
             raise InputError(f"{self.name} cannot train this job: it {lack}. {only_plan}")
-        # Rendered now, so that a mistake in the user's command or config costs no trial.
+        # Render a launch file now, so that a mistake in the user's command or config is found before any trial.
         plainest = Layout(dp=1 if job.generation else job.hardware.world_size, stage_layers=(job.model.total_layers,))
         script = self.script(job, plainest)
         notes += [f"Warning: {warning}" for warning in (script.refusal, *script.warnings) if warning]
@@ -152,11 +153,14 @@ class Trainer(ABC):
         return None
 
     def lacks_model(self, model: Model) -> str | None:
-        """Why it would train another model. Its layouts are ranked all the same, and its script refuses to start."""
+        """Returns why the trainer would train a different model.
+
+        Layouts are still ranked, but the script refuses to start.
+        """
         return None
 
     def lacks(self, run: Run) -> str | None:
-        """Why it cannot be told to run a layout whose knobs it has. It completes "it ..."."""
+        """Returns why the trainer cannot run a layout whose knobs it has, as a phrase that completes "it ..."."""
         return None
 
     def has_sequence_parallel(self, job: Job) -> bool:
@@ -164,15 +168,17 @@ class Trainer(ABC):
 
     def _lacks_search(self, job: Job) -> str | None:
         if job.finetuning and not job.finetuning.is_pretraining and not self.fine_tunes:
-            return "is exported for plain pretraining only"
+            return "can be launched by hpsearch only for plain pretraining"
         return self.lacks_job(job)
 
     def _lacks_knob(self, layout: Layout) -> str | None:
         unknown = (knob for knob in SEARCHED if knob.name not in self.knobs and knob.is_used_by(layout))
-        return next((f"cannot be told to run with {knob.phrase(knob.value_in(layout))}" for knob in unknown), None)
+        return next(
+            (f"cannot be configured to run with {knob.phrase(knob.value_in(layout))}" for knob in unknown), None
+        )
 
     def _with_own_rules(self, job: Job, space: Space) -> Space:
-        # A degree of parallelism that it lacks is still listed, so that the user learns why it is not used.
+        # An unsupported kind of parallelism is still listed, so that the user learns why it is not used.
         absent = {knob.name for knob in SEARCHED if knob.name not in self.knobs and not knob.is_parallelism}
         return replace(
             space,
@@ -203,7 +209,7 @@ class Trainer(ABC):
     def with_extras(self, words: Sequence[str], run: Run) -> Sequence[str]:
         words, options = with_placeholders_filled(words, run.extras), run.extra_options
         end = words.index(FURTHER_ARGUMENTS)
-        if self.takes_overrides is not None:  # of which the last wins
+        if self.takes_overrides is not None:  # the last override of a key wins
             return [*words, *(f"{self.takes_overrides}{name}={value}" for name, value in options.items())]
         return [*merge_options(words[:end], self.as_flags(options)), *words[end:]]
 
@@ -211,7 +217,7 @@ class Trainer(ABC):
         return {name: {"true": True, "false": False}.get(value.lower(), value) for name, value in options.items()}
 
     def names_another_model(self, model: Model) -> str | None:
-        """The words of the user's command that do, where this model is a toy of ours."""
+        """Returns the option of the user's command that selects a different model from `model`, a toy of ours."""
         words = self.recipe.command
         stated = override_values(words) if self.takes_overrides is not None else option_values(words)
         for name, text in stated.items():
@@ -226,7 +232,7 @@ class Trainer(ABC):
 
     @property
     def title(self) -> str:
-        """With the version that its files are written for."""
+        """The trainer's name, with the version that its files are written for."""
         if self.releases and self.written_for:
             package = "" if self.releases.package == self.name else f" with {self.releases.package}"
             return f"{self.name}{package} {self.written_for}"
@@ -238,12 +244,12 @@ class Trainer(ABC):
         raise NotImplementedError(f"{self.name} runs no trials")
 
     def identity(self, job: Job, settings: TrialSettings) -> dict[str, Any]:
-        """What about it a trial's outcome depends on."""
+        """Returns everything about this trainer that a trial's outcome depends on."""
         raise NotImplementedError(f"{self.name} runs no trials")
 
     @property
     def changed_by_upgrades(self) -> tuple[str, ...]:
-        """The keys of its identity that a new hpsearch or a new release of the trainer can change."""
+        """The keys of `identity` that a new release of hpsearch or of the trainer can change."""
         return ("versions",)
 
     @property
@@ -251,21 +257,21 @@ class Trainer(ABC):
         return f"engine={self.key}"
 
     def profile_for(self, production: "Trainer | None", asked: str | None, runs_trials: bool) -> str:
-        """Whose speeds a search predicts, where this is its engine."""
+        """Returns the name of the profile that predictions use when this trainer is the engine."""
         return asked or self.profile
 
     def libraries(self, job: Job) -> list[str]:
-        """That our own code imports in its ranks."""
+        """Returns the libraries that hpsearch's worker imports in this trainer's trials."""
         return []
 
     def lacks_program(self, job: Job, cluster: Cluster, is_remote: bool) -> str | None:
-        """Why there is nothing to start for a trial."""
+        """Returns why there is no program to start for a trial."""
         return None
 
     def rules_of_this_python(self, notes: list[str]) -> tuple[Rule, ...]:
-        """They leave out what it cannot run with the libraries that are installed here."""
+        """Returns rules that exclude the layouts which the locally installed libraries cannot run."""
         return ()
 
     def small_models(self, model: Model) -> list[Model] | None:
-        """To check it with, where it cannot take a narrower copy of the user's model."""
+        """Returns small models for checking a trainer that cannot take a narrower copy of the user's model."""
         return None

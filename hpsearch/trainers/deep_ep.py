@@ -1,4 +1,4 @@
-"""Which dispatchers the deep_ep beside a trainer has. Its builds differ in the buffer classes that they export."""
+"""Finds which dispatchers the trainer's deep_ep package has. Its builds export different buffer classes."""
 
 import re
 from contextlib import suppress
@@ -8,7 +8,7 @@ from hpsearch.core.recipe import Recipe
 
 
 def installed_libraries(recipe: Recipe, **buffers: str) -> list[str]:
-    """Each keyword is a library, with the class that the trainer imports for it."""
+    """Each keyword names a library, and its value is the class that the trainer imports for that library."""
     if not recipe.installation:
         return []
     with suppress(OSError):

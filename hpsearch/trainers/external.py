@@ -1,7 +1,8 @@
-"""Trials on the user's own trainer: its launch file is run as it would be in production, and its output is read."""
+"""Runs trials on the user's own trainer, by running its launch file as in production and reading the output."""
 
 import hashlib
 import re
+import shutil
 import subprocess
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from hpsearch.core.trial import Order, Outcome, Source
 from hpsearch.trainers.arrivals import STEPS_OF_SILENCE
 from hpsearch.trainers.attempts import USUAL_STALL_SECONDS, Attempts, Engine, budget_of, time_limit
 from hpsearch.trainers.base import Trainer, TrialRun
+from hpsearch.trainers.load_test import LoadTest
 from hpsearch.trainers.output import Output
 from hpsearch.trainers.placeholders import values_of
 
@@ -31,22 +33,22 @@ _SOURCE_SUFFIXES = (".py", ".sh", ".yaml", ".yml", ".json", ".toml", ".gin")
 
 class ExternalTrainer(Trainer):
     has_checkout = needs_gpu = True
-    # A trainer with releases raises its own when a change to its trials makes stored timings or memory incomparable.
+    # A trainer with releases raises this when a change to its trials makes stored timings or memory incomparable.
     revision: ClassVar[int] = 2
 
     def engine(self, job: Job, source: Source, settings: TrialSettings, attempts: Attempts, cache: Path) -> Engine:
-        return _ExternalEngine(job, self, settings, attempts)
+        return (LoadTest if job.traffic else _ExternalEngine)(job, self, settings, attempts)
 
     def observer(self, job: Job, layout: Layout, launch: Launch, budget: Budget) -> Output:
         key = "run.latency_pattern" if job.generation else "engine.step_time_pattern"
         silence = f"it printed no line that {key} matches"
         asked = values_of(job, layout)
-        if self.run_of(job, layout).is_baseline:  # whose own flags may count the recomputed layers in groups
+        if self.run_of(job, layout).is_baseline:  # the user's own flags may count recomputed layers in groups
             del asked["act_ckpt_layers"]
         return Output(asked, silence, job, self.recipe.log_format, launch, budget)
 
     def identity(self, job: Job, settings: TrialSettings) -> dict[str, Any]:
-        """The files that its command names and its checkout's commit stand for its code."""
+        """The trainer's code is identified by the files that its command names, and by its checkout's commit."""
         recipe = self.recipe
         named: dict[str, Any] = {
             "name": recipe.trainer,
@@ -54,7 +56,7 @@ class ExternalTrainer(Trainer):
             "config": recipe.config and _digest(recipe.config.encode(errors="surrogateescape")),
             "versions": _versions_of_code(recipe),
         }
-        if recipe.baseline:  # which is run as the user has it
+        if recipe.baseline:  # the baseline runs without our changes
             named["baseline"] = recipe.baseline.name
         if recipe.setup:
             named["setup"] = list(recipe.setup)
@@ -65,21 +67,23 @@ class ExternalTrainer(Trainer):
 
     @property
     def changed_by_upgrades(self) -> tuple[str, ...]:
-        """An edited script is another trainer, and no upgrade."""
+        """An edit to the user's script is not an upgrade: it makes a different trainer."""
         return ("release", *self.recipe.log_format.identity) if self.releases else ()
 
     def lacks_program(self, job: Job, cluster: Cluster, is_remote: bool) -> str | None:
+        if job.traffic and (lack := lacks_here(self.recipe.load_generator[0], cluster, is_remote)):
+            return f"{lack}, and it is the load generator"
         if self.lacks_model(job.model):
-            return f"{self.name} would train another model"
+            return f"{self.name} would train a different model"
         if (recipe := self.recipe).path or recipe.command:
             return None
-        # A stated version vouches for a package that only the nodes can see, and for none on this machine.
+        # A stated version counts as installed on remote nodes, which we cannot inspect, but not on this machine.
         return self.lacks_own_program(
             job, recipe if recipe.installation or is_remote else replace(recipe, version=None)
         )
 
     def lacks_own_program(self, job: Job, recipe: Recipe) -> str | None:
-        """Where the user names neither a checkout nor a command."""
+        """Returns why there is no program to start when the user names neither a checkout nor a command."""
         return f"engine.path does not say where {recipe.trainer} is"
 
 
@@ -96,7 +100,7 @@ class _ExternalEngine:
         affordable = int(budget.max_seconds / (_SLOWER_THAN_PREDICTED * estimate.step_time)) if estimate else 0
         trial = TrialRun(settings.max_steps, folder, min(budget.min_steps, affordable))
         script = self.trainer.script(job, order.layout, trial)
-        silence = STEPS_OF_SILENCE * estimate.step_time if estimate else 0  # it shows no progress within a step
+        silence = STEPS_OF_SILENCE * estimate.step_time if estimate else 0  # a trainer prints nothing within a step
         checkout = self.trainer.recipe.path
         launch = Launch(
             script=folder / _SCRIPT,
@@ -112,9 +116,16 @@ class _ExternalEngine:
         return self.attempts.run(order, launch, files, lambda: self.trainer.observer(job, order.layout, launch, budget))
 
 
+def lacks_here(program: str, cluster: Cluster, is_remote: bool) -> str | None:
+    """Returns a reason if the program is not on the local PATH. On a cluster, only a trial can find that out."""
+    is_found = is_remote or shutil.which(program, path=cluster.environment.get("PATH"))
+    return None if is_found else f"{program} is not on the PATH"
+
+
 def _versions_of_code(recipe: Recipe) -> dict[str, str]:
     versions = {}
-    inner_words = (part for word in recipe.command for part in re.split(r"[\s;&|'\"]+", word))  # as of `bash -c`
+    # Looks inside `bash -c '...'`.
+    inner_words = (part for word in recipe.command for part in re.split(r"[\s;&|'\"]+", word))
     for word in (word.rpartition("=")[2] for word in (*recipe.command, *inner_words)):
         with suppress(OSError, ValueError):
             if _is_source(Path(word)):

@@ -1,4 +1,4 @@
-"""Limits that several trainers share. Each `lacks` completes "it ...", or is None for a layout within it."""
+"""Limits that several trainers share. Each `lacks` function returns a phrase that completes "it ...", or None."""
 
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
@@ -12,7 +12,7 @@ def lacks_even_stages(layout: Layout) -> str | None:
 
 
 def checkpoint_interval(layout: Layout) -> int | None:
-    """For trainers that recompute every n-th layer: the n that gives each chunk this layout's count, if one does."""
+    """For trainers that recompute every n-th layer, returns the n that gives each chunk the layout's count, if any."""
     count, longest = layout.act_ckpt_layers, max(layout.stage_layers)
     if count >= longest:
         return 1
@@ -21,19 +21,19 @@ def checkpoint_interval(layout: Layout) -> int | None:
 
 def lacks_checkpoint_interval(layout: Layout) -> str | None:
     if layout.act_ckpt_layers and not checkpoint_interval(layout):
-        return f"recomputes every n-th layer, which cannot make {layout.act_ckpt_layers} on each stage"
+        return f"recomputes every n-th layer, and no n gives {layout.act_ckpt_layers} on each stage"
     return None
 
 
 def without_prediction(model: Model, builder: str) -> list[str]:
-    """A warning, where the model has multi-token prediction."""
+    """Returns a warning if the model has multi-token prediction, which `builder` leaves out."""
     return [f"{builder} builds this model without its multi-token prediction, as the ranking assumes."] * bool(
         model.prediction
     )
 
 
 def with_forced_balance(job: Job) -> list[str]:
-    """A warning, where the launch file forces one."""
+    """Returns a warning if the launch file forces the experts' load to be balanced."""
     said = "routing=forced makes the launch file ignore the routers. That is for benchmarks, not for training."
     return [said] * job.forces_balance
 

@@ -1,4 +1,4 @@
-"""Reads a trainer's output as it grows, in memory that does not grow with it."""
+"""Reads a trainer's output as it grows, in bounded memory."""
 
 import math
 import re
@@ -19,16 +19,17 @@ from hpsearch.trainers.readings import Readings, worst_loss
 _CHUNK, _LONGEST_LINE, _LONGEST_ERROR = 2**21, 2**16, 2**18
 _SPARE_STEP_LINES = 10_000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_RANK_PREFIX = re.compile(r"\[(?:rank|default) ?(\d+)\]")  # torchrun's, where ranks share a log
+_RANK_PREFIX = re.compile(r"\[(?:rank|default) ?(\d+)\]")  # added by torchrun when ranks share a log
 _A_LOSS = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf)", re.IGNORECASE)
 _BYTES_IN = {"gib": GIB, "mib": 2**20, "reserved_gib": GIB, "allocated_mib": 2**20}
 
 
 @dataclass
 class NodeLog:
-    """What one node has printed so far. A number that is missing stays missing.
+    """What one node has printed so far. Missing numbers are never guessed.
 
-    Far more step lines than a trial asked for are a flood. From there on, only errors, losses and memory are read.
+    A log is flooded when it has far more step lines than the trial asked for. From then on, only errors, losses and
+    memory are read.
     """
 
     path: Path
@@ -38,17 +39,18 @@ class NodeLog:
     size: int = 0
     allocated_bytes: float | None = None
     device_bytes: float | None = None
-    layouts: set[tuple[str, int]] = field(default_factory=set)  # each knob and value that it says it ran
-    failure: Failure | None = None  # with no step after it, so it was not caught
-    nonsense: str | None = None
-    has_labels: bool = False  # a number or a rank on each step's line, which tells a next step from another rank's
+    layouts: set[tuple[str, int]] = field(default_factory=set)  # each knob and value that the trainer says it ran
+    failure: Failure | None = None  # an error with no step after it, so the trainer did not recover
+    bad_reading: str | None = None
+    # Step lines carry a step number or a rank, which tells the next step from another rank's line.
+    has_labels: bool = False
     flooded_loss: float | None = None
     _steps: dict[str, dict[object, tuple[int, Step]]] = field(default_factory=dict)  # by rank, then by number
     _latest: int | None = None  # the index of the step on the latest line
     _has_applied: bool = False
     _memory_kind: str | None = None
     _since_step: str = ""
-    _earlier_failure: Failure | None = None  # in what no longer fits there
+    _earlier_failure: Failure | None = None  # found in text that no longer fits in _since_step
     _rest: bytes = b""
 
     def __post_init__(self) -> None:
@@ -66,7 +68,7 @@ class NodeLog:
 
     @property
     def steps_by_rank(self) -> list[list[Step]]:
-        """Without their losses and memory, which may come from another rank or node."""
+        """Each rank's steps, without losses and memory, which may come from another rank or node."""
         return [[step for _, step in steps.values()] for steps in self._steps.values()]
 
     @property
@@ -74,19 +76,19 @@ class NodeLog:
         return not self._lines_left
 
     def read_more(self, is_over: bool = False) -> bool:
-        """Reads one piece, and returns whether there was one."""
+        """Reads the next piece of the log, and returns whether there was one."""
         with self.path.open("rb") as file:
             file.seek(self.size)
             piece = file.read(_CHUNK)
         self.size += len(piece)
-        text = self._rest + piece.replace(b"\r", b"\n")  # progress bars end no lines
+        text = self._rest + piece.replace(b"\r", b"\n")  # progress bars end in \r, not in a newline
         end = len(text) if is_over and not piece else text.rfind(b"\n") + 1
         self._rest = text[end:][-_LONGEST_LINE:]
         if end:
-            self._digest(_COLOUR.sub("", "\n" + text[:end].decode(errors="replace")))
+            self._parse(_COLOUR.sub("", "\n" + text[:end].decode(errors="replace")))
         return bool(piece)
 
-    def _digest(self, text: str) -> None:
+    def _parse(self, text: str) -> None:
         done, last = 0, None
         for last in islice(self._step_pattern.finditer(text), self._lines_left):
             self._lines_left -= 1
@@ -109,7 +111,7 @@ class NodeLog:
         return None
 
     def _look_for_errors(self, text: str) -> None:
-        """An error may arrive in pieces, so its start is read again with them."""
+        """An error may arrive in pieces, so the text since the last step is scanned again with each piece."""
         text = self._since_step + text
         cut = text.find("\n", len(text) - _LONGEST_ERROR) + 1 if len(text) > 2 * _LONGEST_ERROR else 0
         self._earlier_failure = first_cause([self._earlier_failure, classify(text[:cut])])
@@ -126,12 +128,12 @@ class NodeLog:
 
     def _step_line(self, match: re.Match[str], line: str) -> None:
         rank = _RANK_PREFIX.match(line)
-        # A loss may stand between the time and the words that go with it.
+        # A loss may stand between the time and its label, so match again without the loss.
         groups = _named(self._step_pattern.search(self._loss_pattern.sub("", line).rstrip()) or match) | _named(match)
         try:
             step = self._step(groups, match)
         except (ValueError, TypeError, ZeroDivisionError):
-            self.nonsense = self.nonsense or match[0][:100]
+            self.bad_reading = self.bad_reading or match[0][:100]
             return
         self.has_labels = bool(rank) or "step" in groups
         steps = self._steps.setdefault(rank[1] if rank else "", {})
@@ -166,7 +168,7 @@ class NodeLog:
         return [math.nan, *losses] if columns.get("nan") else losses
 
     def _memory_in(self, text: str) -> list[float]:
-        """Raises the peaks, and returns the readings of the kind that it printed first."""
+        """Updates the memory peaks, and returns the readings of the first kind that the trainer printed."""
         if self._steps and not self._has_applied:
             return []
         readings = []
@@ -176,7 +178,7 @@ class NodeLog:
                 continue
             if kind == "allocated_mib":
                 self.allocated_bytes = max(self.allocated_bytes or 0, max(sizes))
-                sizes = [self.allocated_bytes] * len(sizes)  # peaks so far, from ranks that race the step's line
+                sizes = [self.allocated_bytes] * len(sizes)  # use the peak so far, since ranks race the step's line
             else:
                 self.device_bytes = max(self.device_bytes or 0, max(sizes))
             self._memory_kind = self._memory_kind or kind
@@ -185,7 +187,7 @@ class NodeLog:
         return readings
 
     def _sizes(self, texts: list[str]) -> list[float]:
-        with suppress(ValueError):  # the quick way, for plain numbers
+        with suppress(ValueError):  # the fast path, for plain numbers
             if (sizes := list(map(float, texts))) and min(sizes) > 0 and math.isfinite(sum(sizes)):
                 return sizes
         sizes = []
@@ -193,7 +195,7 @@ class NodeLog:
             try:
                 sizes.append(_number(text))
             except ValueError:
-                self.nonsense = self.nonsense or f"a memory of {text[:100]}"
+                self.bad_reading = self.bad_reading or f"a memory of {text[:100]}"
         return sizes
 
     def _read_layouts(self, text: str) -> None:
@@ -205,11 +207,11 @@ class NodeLog:
             try:
                 self.layouts |= {(knob, int(size)) for knob, size in (*pairs, *groups.items())}
             except ValueError:
-                self.nonsense = self.nonsense or match[0][:100]
+                self.bad_reading = self.bad_reading or match[0][:100]
 
 
 def _columns(pattern: re.Pattern[str], text: str, names: tuple[str, ...]) -> dict[str, list[str]]:
-    """What each of these groups caught. In a pattern that has none of them, its first group is the first of them."""
+    """Returns the matches of each named group. If the pattern has none of them, its first group stands for names[0]."""
     rows = pattern.findall(text)
     numbers = {name: pattern.groupindex[name] for name in names if name in pattern.groupindex} or {names[0]: 1}
     return {

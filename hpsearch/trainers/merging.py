@@ -21,16 +21,16 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=.*", re.DOTALL)
 
 @dataclass(frozen=True)
 class Command:
-    """The user's command, without the part that starts the ranks: that holds node counts, so it is written anew."""
+    """The user's command, split around the launcher. The launcher's part holds node counts, so it is rewritten."""
 
-    wrapper: tuple[str, ...] = ()  # what comes before that part, such as `env A=1` or `nsys profile`
+    wrapper: tuple[str, ...] = ()  # what comes before the launcher, such as `env A=1` or `nsys profile`
     starter: str = ""
     starter_options: tuple[str, ...] = ()
     program: tuple[str, ...] = ()  # a script, or -m and a module
     arguments: tuple[str, ...] = ()
 
     def start(self, tool: str, *options: str) -> list[str]:
-        """The tool comes from the environment that their own starter came from."""
+        """Returns the words that start `tool`, from the same environment as the user's own launcher."""
         return [*self.wrapper, str(PurePath(self.starter).with_name(tool)) if self.starter else tool, *options]
 
     def torchrun(self, hardware: Hardware) -> list[str]:
@@ -61,7 +61,7 @@ def split_command(words: Sequence[str]) -> Command:
 
 
 def options_of(arguments: Sequence[str]) -> list[tuple[str, list[str]]]:
-    """Of an argparse command line: each option's name, in dashes, and all its words."""
+    """Splits an argparse command line into options, each with its dashed name and all of its words."""
     options: list[tuple[str, list[str]]] = [("", [])]
     for word in arguments:
         if word.startswith("--"):
@@ -71,13 +71,13 @@ def options_of(arguments: Sequence[str]) -> list[tuple[str, list[str]]]:
 
 
 def option_values(arguments: Sequence[str]) -> dict[str, str]:
-    """The last word of each option's value. That of a switch is the switch itself."""
+    """Returns the last word of each option's value. The value of a switch is the switch itself."""
     return {name: (_value_words(words) or words)[-1] for name, words in options_of(arguments) if name}
 
 
-@lru_cache(maxsize=64)  # the rules ask for every layout
+@lru_cache(maxsize=64)  # the rules call this for every layout
 def option_texts(arguments: tuple[str, ...]) -> Mapping[str, str]:
-    """Each option's whole value. That of a switch is empty."""
+    """Returns each option's whole value. The value of a switch is empty."""
     return {name: " ".join(_value_words(words)) for name, words in options_of(arguments) if name}
 
 
@@ -86,9 +86,10 @@ def _value_words(words: Sequence[str]) -> list[str]:
 
 
 def merge_options(arguments: Sequence[str], ours: Values, drop: str = "") -> list[str]:
-    """True is a switch, and a list is several words.
+    """Sets `ours` in an argparse command line.
 
-    False and None remove an option, as does `drop` if it matches NAME or NAME VALUE.
+    True adds a switch, and a list adds several words. False and None remove an option, and so does the pattern `drop`
+    if it matches NAME or NAME VALUE.
     """
     replaced = {name.replace("_", "-") for name in ours}
     theirs = [
@@ -104,19 +105,20 @@ def merge_options(arguments: Sequence[str], ours: Values, drop: str = "") -> lis
     return merged
 
 
+@lru_cache(maxsize=2**15)  # a plan asks about the same few options for each of its layouts
 def matches(pattern: str, name: str, value: str) -> bool:
-    """A pattern for an option's name may go on with a space and a pattern for its value."""
-    # No dot matches a line's end, so a pattern for names cannot run on into the value.
+    """Matches an option against a pattern for its name, optionally followed by a space and a pattern for its value."""
+    # A dot does not match a newline, so a pattern for names cannot run on into the value.
     return any(re.fullmatch(pattern.replace(" ", "\n"), text) for text in (name, f"{name}\n{value}"))
 
 
 def override_values(arguments: Sequence[str]) -> dict[str, str]:
-    """Of a Hydra command line."""
+    """Returns the value of each override in a Hydra command line."""
     return {word.partition("=")[0].lstrip("+~"): word.partition("=")[2] for word in arguments if word[:1] != "-"}
 
 
 def merge_overrides(arguments: Sequence[str], ours: Values, drop: str = "") -> list[str]:
-    """With ++, each of ours works whether the recipe has its key or not."""
+    """Sets `ours` in a Hydra command line. With ++, an override works whether or not the recipe has its key."""
     keys = [word.partition("=")[0].lstrip("+~") for word in arguments]
     theirs = [word for word, key in zip(arguments, keys, strict=True) if not (key in ours or re.fullmatch(drop, key))]
     theirs.sort(key=lambda word: "=" in word and word[0] != "-")  # Hydra wants its flags before all overrides
@@ -124,17 +126,17 @@ def merge_overrides(arguments: Sequence[str], ours: Values, drop: str = "") -> l
 
 
 def changed_job(theirs: Mapping[str, object], ours: Values) -> list[str]:
-    """A layout is ours to replace. These values decide what the model learns, so the user must hear of a change."""
+    """Warns of the user's values that are replaced. Unlike a layout, these decide what the model learns."""
     return [
-        f"your {name} of {theirs[name]} is replaced by {value}, which the search is for. "
-        "If yours is right, set it in search_config and search again."
+        f"your {name} of {theirs[name]} is replaced by {value}, the value that the search is for. If yours is right, "
+        "set it in search_config and search again."
         for name, value in ours.items()
         if name in theirs and value is not None and str(theirs[name]) not in (str(value), "auto", "-1")
     ]
 
 
 def differing(theirs: Mapping[str, object], assumed: Values) -> list[str]:
-    """For values that stay theirs."""
+    """Warns of the user's values that are kept, but differ from what the search assumes."""
     return [
         f"your {name} is {theirs[name]}, but the search is for {value}. If yours is right, set it and search again."
         for name, value in assumed.items()

@@ -1,4 +1,4 @@
-"""What a launch's end, and the steps that it timed, mean for a trial. The same for every engine."""
+"""Turns the way that a launch ended, and the steps that it timed, into a trial's outcome. All engines share this."""
 
 import re
 import signal
@@ -27,11 +27,11 @@ _LONGEST_QUOTE = 300
 _EXCEPTION = re.compile(r"^(?:\[\w+\]: ?)*([\w.]*(?:Error|Exception): \S.*)|^.*: (error: \S.*)", re.MULTILINE)
 # The cause of a crash in native code, after which faulthandler prints every thread's stack.
 _NATIVE_CRASH = re.compile(r"(?:terminate called .*\n(?: +what\(\): .*\n)?)?Fatal Python error: .*")
-_BOX = re.compile("╭([^╭]*?)╰─*╯")  # in which tyro and typer draw their complaints
-# It says only that a rank failed, and comes after that rank's own words.
+_BOX = re.compile("╭([^╭]*?)╰─*╯")  # tyro and typer draw a box around their error messages
+# torchrun's report says only that a rank failed, and follows that rank's own error.
 _TORCHRUNS_REPORT = re.compile(r"^.*elastic/multiprocessing/api\.py:\d+\] (?:failed|Sending process)", re.MULTILINE)
-_IS_TERSE = re.compile("╭|elastic/multiprocessing/api")  # a box's title, or that report: the log says more
-# Not SIGABRT or SIGTERM, with which a watchdog or a launcher ends the ranks that have lost a peer.
+_IS_TERSE = re.compile("╭|elastic/multiprocessing/api")  # a box's title or torchrun's report; the log has more detail
+# SIGABRT and SIGTERM are left out: a watchdog or a launcher uses them to end the ranks that have lost a peer.
 _DEADLY_SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 
 
@@ -71,7 +71,10 @@ def from_cause(cause: Cause, message: str, on_cpu: bool) -> Outcome:
 def from_ending(
     launch: Launch, ending: Ending, missing: str = "", failures: Mapping[int, Failure | None] | None = None
 ) -> Outcome | None:
-    """The failure, if the ending is one. `failures` has what each process's log shows, if they have been read."""
+    """Returns the failure, if the launch failed.
+
+    `failures` holds each process's error, if the logs were read already.
+    """
     if ending.reason in ("finished", "stopped"):
         return None
     if failures is None:
@@ -79,10 +82,10 @@ def from_ending(
     kind, code = "node" if launch.script else "rank", ending.exit_code
     who, (process, failure) = f"{kind} {ending.rank}", first_failure(failures) or (ending.rank, None)
     if failure and failure.cause.is_echo and (-code in _DEADLY_SIGNALS or code - 128 in _DEADLY_SIGNALS):
-        process, failure = ending.rank, None  # its peers have only lost it
-    whose = "Its last words" if process == ending.rank else f"The last words of {kind} {process}"
+        process, failure = ending.rank, None  # the other ranks' errors are only effects of this one's death
+    whose = "Its last message" if process == ending.rank else f"The last message of {kind} {process}"
     words = f"{whose}: {failure.words}" if failure and not _IS_TERSE.search(failure.words) else ""
-    words = words or last_words(launch, process).replace("Its last words", whose, 1)
+    words = words or last_words(launch, process).replace("Its last message", whose, 1)
     fault = (failure and failure.cause.fault) or Fault.UNKNOWN
     match ending.reason:
         case "host_oom":
@@ -110,16 +113,16 @@ def from_ending(
 
 
 def first_failure(failures: Mapping[int, Failure | None]) -> tuple[int, Failure] | None:
-    """With the rank or node that had it."""
+    """Returns the failure that is most likely the root cause, with the rank or node that had it."""
     found = ((process, failure) for process, failure in failures.items() if failure)
     return min(found, key=lambda pair: pair[1].cause.precedence, default=None)
 
 
 def last_words(launch: Launch, process: int) -> str:
-    """The first exception near the end, since torchrun and dying peers print their own after it."""
+    """Quotes the first exception near the end of a log, since torchrun and dying peers print their own after it."""
     whole = tail(log_file(launch.folder, process)).strip()
     text = _TORCHRUNS_REPORT.split(whole)[0].strip() or whole
     text = _BOX.sub(lambda box: " ".join(re.sub("[─│╮]", " ", box[1]).split()), text)
     match, crash = _EXCEPTION.search(text), _NATIVE_CRASH.search(text)
     words = (match[1] or match[2]) if match else crash[0] if crash else text.rpartition("\n")[2]
-    return f"Its last words: {' '.join(words[:_LONGEST_QUOTE].split())}" if words else ""
+    return f"Its last message: {' '.join(words[:_LONGEST_QUOTE].split())}" if words else ""

@@ -17,9 +17,9 @@ from hpsearch.trainers.arrivals import Arrivals
 from hpsearch.trainers.logs import NodeLog
 from hpsearch.trainers.readings import fullest, worst_loss
 
-_LINGER_SECONDS = 1  # for a line about memory that follows the last step's, or a crash
-_OOM_SECONDS = 5  # for it to end by itself, or to show that it caught the error
-_READING_SECONDS = 0.5  # at one look, so that a log that grows fast is not left behind
+_LINGER_SECONDS = 1  # the wait for a memory line or a crash that follows the last step
+_OOM_SECONDS = 5  # the wait for the trainer to exit, or to show that it recovered from the error
+_READING_SECONDS = 0.5  # the most spent reading in one poll; enough to keep up with a fast-growing log
 _LARGEST_LOG = 16 * 2**30
 
 
@@ -29,7 +29,7 @@ class Output:
     def __init__(
         self, asked: Mapping[str, str], silence: str, job: Job, log_format: LogFormat, launch: Launch, budget: Budget
     ) -> None:
-        """`silence` is the complaint if it ends without a timing."""
+        """`silence` is the error message for a trainer that ends without printing a step time."""
         self._asked, self._silence, self._launch, self._budget = asked, silence, launch, budget
         self._job, self._format = job, log_format
         ranks_per_node = launch.ranks // launch.nodes
@@ -48,7 +48,7 @@ class Output:
         steps = self._steps(lines)
         if has_diverged(steps):
             self._stop_at = min(self._stop_at, now + _LINGER_SECONDS)
-        elif self._complaint(len(steps)):
+        elif self._logged_failure(len(steps)):
             self._stop_at = min(self._stop_at, now + _OOM_SECONDS)
         elif is_enough(steps[: self._most_lines], self._budget) and self._have_run(lines, steps, now):
             self._stop_at = min(self._stop_at, now + _LINGER_SECONDS)
@@ -69,8 +69,8 @@ class Output:
         steps, logs = every_step[: self._most_lines], self._logs.values()
         if ending.reason == "timeout" and len(settled(steps)) >= FEWEST_TIMED_STEPS:
             ending = Ending("stopped")
-        if ending.reason != "host_oom" and (complaint := self._complaint(len(every_step))):
-            return complaint
+        if ending.reason != "host_oom" and (logged := self._logged_failure(len(every_step))):
+            return logged
         failures = {node: log.failure for node, log in self._logs.items()}
         if failure := outcomes.from_ending(launch, ending, failures=failures):
             return failure
@@ -90,7 +90,8 @@ class Output:
             path = log_file(self._launch.folder, node)
             try:
                 inode = path.stat().st_ino
-                if node not in self._logs or self._inodes[node] != inode:  # a scheduler has started the job again
+                # A new file means that the scheduler restarted the job.
+                if node not in self._logs or self._inodes[node] != inode:
                     self._logs[node] = NodeLog(path, self._job, self._format, self._most_lines)
                     self._inodes[node] = inode
                 progress |= self._logs[node].read_more(is_over)
@@ -99,7 +100,10 @@ class Output:
         return progress
 
     def _lines(self) -> list[Step]:
-        """Of the rank that has reported the most, and among equals the slowest, with what any node read at each."""
+        """Returns the steps of the rank that reported the most, with the losses and memory from all nodes.
+
+        In a tie, the slowest rank is taken.
+        """
         logs = self._logs.values()
         reports = (steps for log in logs for steps in log.steps_by_rank)
         lines = max(reports, key=lambda steps: (len(steps), sum(step.seconds for step in steps)), default=[])
@@ -121,21 +125,24 @@ class Output:
         return all(log.has_labels for log in self._logs.values() if log.steps_by_rank)
 
     def _steps(self, lines: list[Step], has_finished: bool = False) -> list[Step]:
-        """A step that every rank has printed counts once."""
+        """Merges lines into steps, so that a step that every rank printed counts once."""
         is_plain = self._has_labels or (has_finished and len(lines) == self._budget.max_steps)
         if is_plain or (each := self._arrivals.lines_per_step(lines)) == 1:
             return lines
         return [_as_one(lines[start : start + each]) for start in range(0, len(lines), each)]
 
     def _have_run(self, lines: list[Step], steps: list[Step], now: float) -> bool:
-        """Whether these are surely so many steps, and not the lines of several ranks."""
+        """Returns whether these are certainly distinct steps, and not the lines of several ranks for fewer steps."""
         if len(steps) < len(lines):
             return True
         is_counted = self._has_labels or self._arrivals.ranks == 1 or self._arrivals.are_surely_enough(lines, now)
         return is_counted and self._arrivals.are_successive(lines, now)
 
     def _divergence(self, steps: list[Step]) -> Outcome | None:
-        """However it ended. A loss that has no step was not one that a loss scaler skipped."""
+        """Returns an outcome if the loss diverged, however the trial ended.
+
+        A non-finite loss without a step counts, since no loss scaler is known to have skipped it.
+        """
         if has_diverged(steps):
             return outcomes.from_steps(steps, self._budget)
         is_matched = any(not math.isfinite(step.loss or 0) for step in steps)
@@ -146,8 +153,8 @@ class Output:
                 return Outcome(Status.DIVERGED, f"its loss was {loss} {when}", steps_run=len(steps))
         return None
 
-    def _complaint(self, steps: int) -> Outcome | None:
-        """What the output shows to be wrong, however the process ends."""
+    def _logged_failure(self, steps: int) -> Outcome | None:
+        """Returns the failure that the output shows, regardless of how the process ends."""
         asked, on_cpu = self._asked, self._job.hardware.device.kind == "cpu"
         if found := outcomes.first_failure({node: log.failure for node, log in self._logs.items()}):
             node, failure = found
@@ -158,15 +165,15 @@ class Output:
         for node, log in self._logs.items():
             for knob, size in sorted(log.layouts):
                 if asked.get(knob, str(size)) != str(size):
-                    return _refused(f"asked for {knob}={asked[knob]}, but it ran {knob}={size}")
-            if log.nonsense:
-                return _refused(f"it printed {log.nonsense!r}, which holds no positive number")
+                    return _layout_error(f"asked for {knob}={asked[knob]}, but it ran {knob}={size}")
+            if log.bad_reading:
+                return _layout_error(f"it printed {log.bad_reading!r}, which holds no positive number")
             if log.size > _LARGEST_LOG:
-                return _refused(f"node {node} printed over {_LARGEST_LOG >> 30} GiB")
+                return _layout_error(f"node {node} printed over {_LARGEST_LOG >> 30} GiB")
         return None
 
 
-def _refused(message: str) -> Outcome:
+def _layout_error(message: str) -> Outcome:
     return Outcome(Status.ERROR, message, fault=Fault.LAYOUT)
 
 

@@ -15,19 +15,20 @@ from hpsearch.trainers.script import Script
 
 
 class OwnJob(ABC):
-    """config/own_job/ has one of these for each trainer."""
+    """The user's job. config/own_job/ has a subclass for each trainer."""
 
     path: Path
-    script: LaunchScript | None  # which is that file, unless it is a config or a log
+    script: LaunchScript | None  # the file at `path`, or None if that is a config or a log
     logs: tuple[Log, ...]
-    keys: dict[str, object]  # that it implies
+    keys: dict[str, object]  # the config keys that the job implies
     notes: list[str]
-    recipe: Recipe  # with its command as a trial can run it
-    shape: Transformer | None = None  # None where a key names the model
-    is_described = True  # false where a layout only comes near what it does, so that its peak memory teaches nothing
+    recipe: Recipe  # holds the job's command in a form that a trial can run
+    shape: Transformer | None = None  # None if a config key names the model
+    # False if a layout only approximates the job, so that its peak memory cannot calibrate predictions.
+    is_described = True
     has_even_samples = True
-    has_command = True  # false where that of its recipe only carries its settings
-    names_its_files = True  # or their copies would not be read
+    has_command = True  # false if the recipe's command only carries settings, and cannot be run
+    names_its_files = True  # false if edited copies of its files would not be read
 
     @property
     def has_file(self) -> bool:
@@ -36,37 +37,38 @@ class OwnJob(ABC):
     @property
     @abstractmethod
     def texts(self) -> dict[Path, str]:
-        """Of its files. For a log alone, of what the log shows."""
+        """The text of each of the job's files. If there is only a log, it is the job that the log shows."""
 
     def trainer(self, recipe: Recipe) -> Trainer:
         return trainer_of(recipe)
 
     @abstractmethod
     def global_batch(self, gpus: int) -> int:
-        """On so many, unless it says how many it has."""
+        """Returns the job's global batch on `gpus` GPUs, or on its own number of GPUs if it states one."""
 
     @abstractmethod
     def layout(self, job: Job) -> Layout: ...
 
     @abstractmethod
     def run_in(self, log: Log, job: Job) -> tuple[Job, Layout]:
-        """On this job's card, with the log's own model, batch and number of GPUs."""
+        """Returns the job and layout that a log ran: this job's GPU type, with the log's model, batch and GPU count."""
 
     @abstractmethod
     def edited(self, run: Run, launch: Script, folder: Path | None) -> dict[Path, str]:
-        """The files that must change for it to run what that launch does. Raises InputError if that is not safe.
+        """Returns the files that must change for the job to run what `launch` runs.
 
-        With a folder, they name each other's copies in it.
+        If `folder` is given, the edited files refer to each other's copies in it. Raises InputError if an edit is
+        unsafe.
         """
 
     @abstractmethod
     def checkpoint_warnings(self, before: Layout, after: Layout) -> list[str]: ...
 
     def warnings(self, before: Layout, run: Run) -> list[str]:
-        """On changing to that run's layout."""
+        """Returns warnings about changing from the layout `before` to the run's layout."""
         return self.checkpoint_warnings(before, run.layout)
 
     def name_in_a_folder(self, path: Path) -> str:
-        """Two of its files may have one name."""
+        """Returns a unique name for a file's copy, since two of the job's files may have the same name."""
         first = next(one for one in self.texts if one.name == path.name)
         return path.name if path == first else f"{list(self.texts).index(path)}_{path.name}"

@@ -1,4 +1,4 @@
-"""The values that a user's command can be told, and that any trainer's account of its layout is checked against."""
+"""The placeholder values that a user's command can take. A trainer's reported layout is checked against them."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,15 @@ from hpsearch.trainers.script import Shell
 
 
 def values_of(job: Job, layout: Layout) -> dict[str, str]:
-    if generation := job.generation:
+    values: dict[str, object]
+    if traffic := job.traffic:
+        values = {
+            **{"tp": layout.tp, "pp": layout.pp, "dp": layout.dp, "ep": layout.ep},
+            **{"max_num_seqs": layout.mbs, "max_num_batched_tokens": layout.batched_tokens},
+            **{"max_model_len": job.model.seq_length, "kv_cache_dtype": "fp8" if traffic.has_fp8_cache else "auto"},
+            **_of_job(job, layout),
+        }
+    elif generation := job.generation:
         values = {
             **{knob.short: knob.value_in(layout) for knob in SERVING_KNOBS},
             **{"topk": generation.top_k, "topp": generation.top_p},
@@ -48,7 +56,10 @@ def _of_job(job: Job, layout: Layout) -> dict[str, object]:
 
 
 def with_placeholders_filled(words: Sequence[str], extras: Mapping[str, str]) -> list[str]:
-    """Those of the user's own knobs. A word of which nothing is left goes, so that a switch can be a value."""
+    """Fills in the user's own knobs.
+
+    A word that becomes empty is dropped, so that a knob can turn a switch on and off.
+    """
     placeholder = re.compile("|".join(re.escape(f"{{{name}}}") for name in extras))
     filled = (
         (word, placeholder.sub(lambda match: extras[match[0][1:-1]], word))

@@ -1,20 +1,23 @@
-"""The losses and memory that a trainer prints, each matched to its step."""
+"""Matches the losses and memory that a trainer prints to their steps."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import filterfalse
 
-_LAG = 0.25  # of a run: its readings may be so far behind its steps, or some may come before the first
+_LAG = 0.25  # the share of a run by which readings may lag its steps; some may also come before the first step
 
 
 def worst_loss(losses: Sequence[float]) -> float:
-    """The first, unless another rank or micro-batch had one that was not finite."""
+    """Returns the first loss, unless another rank or micro-batch had one that was not finite."""
     return next(filterfalse(math.isfinite, losses), losses[0])
 
 
 def fullest(nodes: Sequence[Mapping[int, float]]) -> dict[int, float]:
-    """Memory by step. A node's reading stands until its next, so a step that it misses shows no dip and no gap."""
+    """Returns the highest memory of any node, by step.
+
+    A node's reading holds until its next, so a missed step shows no dip.
+    """
     latest, by_step = dict[int, float](), {}
     for index in range(max((max(readings) for readings in nodes if readings), default=-1) + 1):
         latest |= {node: readings[index] for node, readings in enumerate(nodes) if index in readings}
@@ -25,16 +28,19 @@ def fullest(nodes: Sequence[Mapping[int, float]]) -> dict[int, float]:
 
 @dataclass
 class Readings:
-    """Those of one kind, from one node. A step is known by its index in the run."""
+    """The readings of one kind from one node. A step is identified by its index in the run."""
 
     worst: Callable[[Sequence[float]], float]
     most_waiting: int
     by_step: dict[int, float] = field(default_factory=dict)
-    waiting: list[float] = field(default_factory=list)  # for the line of their step
+    waiting: list[float] = field(default_factory=list)  # readings whose step line has not been printed yet
     _come_first: bool | None = None
 
     def between_steps(self, values: Sequence[float], latest: int | None) -> None:
-        """The first shows whether this trainer prints them before its steps' lines, or after."""
+        """Records readings between step lines.
+
+        The first shows whether this trainer prints them before a step or after.
+        """
         if not values:
             return
         if self._come_first is None:
@@ -51,7 +57,7 @@ class Readings:
         self.waiting = []
 
     def over(self, steps: int) -> dict[int, float]:
-        """A node that prints no steps may print these all the same, once or from several ranks for each."""
+        """Returns the readings by step. A node that prints no steps may still print readings, once or more per step."""
         if self.by_step or not (each := int(len(self.waiting) / steps + _LAG)):
             return self.by_step
         groups = (self.waiting[start : start + each] for start in range(0, len(self.waiting), each))

@@ -1,4 +1,4 @@
-"""A launch as a bash script, in which users' text stays text."""
+"""Writes a launch as a bash script, in which the user's text is always quoted."""
 
 import re
 import shlex
@@ -19,6 +19,7 @@ FURTHER_ARGUMENTS = Shell('"$@"')
 NODE_RANK = Shell('"${NODE_RANK:-${SLURM_PROCID:-0}}"')
 MASTER_ADDR = Shell('"${MASTER_ADDR:-127.0.0.1}"')
 MASTER_PORT = Shell('"${MASTER_PORT:-29500}"')
+PORT = Shell('"${HPSEARCH_PORT:-8000}"')  # of a server
 
 
 def quoted(word: str) -> str:
@@ -33,17 +34,17 @@ def beside_script(name: str) -> Shell:
 class Script:
     words: Sequence[str]
     environment: dict[str, str] = field(default_factory=dict)
-    files: dict[str, str] = field(default_factory=dict)  # that lie beside it
+    files: dict[str, str] = field(default_factory=dict)  # written beside the script
     setup: Sequence[str] = ()  # lines of the user's own script
-    directory: Path | None = None  # to run in
-    usage: str = ""  # what further arguments it needs
-    notes: Sequence[str] = ()  # on what this layout changes in the user's command
+    directory: Path | None = None  # the directory to run in
+    usage: str = ""  # says which further arguments the script needs
+    notes: Sequence[str] = ()  # say what this layout changes in the user's command
     warnings: Sequence[str] = ()
-    refusal: str = ""  # why it stops before it starts anything
-    on_every_node: bool = True  # false where it submits a job of its own
+    refusal: str = ""  # if set, the script prints this and exits before it starts anything
+    on_every_node: bool = True  # false if the script submits a job of its own
 
     def text(self, heading: Sequence[str] = ()) -> str:
-        where = "Run it once on each node, with NODE_RANK and MASTER_ADDR set." if self.on_every_node else ""
+        where = "Run this script once on each node, with NODE_RANK and MASTER_ADDR set." if self.on_every_node else ""
         how = [self.refusal] if self.refusal else [where, self.usage]
         remarks = [*heading, *how, *self.notes, *(f"Warning: {warning}" for warning in self.warnings)]
         lines = [
@@ -64,6 +65,6 @@ class Script:
 
 
 def search_path(recipe: Recipe) -> dict[str, str]:
-    """For torchrun, if the user's Python environment is not active. One that is on the PATH already wins."""
+    """Appends the user's Python environment to PATH, so that torchrun is found even if that is not active."""
     programs = Path(recipe.python).parent
     return {"PATH": Shell(f'"$PATH":{quoted(str(programs))}')} if programs.is_absolute() else {}

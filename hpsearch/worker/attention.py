@@ -1,4 +1,4 @@
-"""The attention of every family, in a form that takes the same memory on a CPU, and so in a trace, as on a GPU."""
+"""An attention for every family that takes the same memory on a CPU, and so in a trace, as on a GPU."""
 
 from functools import partial
 
@@ -11,12 +11,12 @@ _NAMES = {False: "hpsearch", True: "hpsearch_with_repeated_kv"}
 
 
 def implementation(repeats_kv_heads: bool) -> str:
-    """Its name, for a transformers config."""
+    """Returns the name under which a transformers config selects this attention."""
     return _NAMES[repeats_kv_heads]
 
 
 def causal_mask(length: int, window: int | None, like: Tensor) -> Tensor:
-    """To be added to scores. Given a boolean mask instead, each layer would make and keep one of these."""
+    """Returns an additive mask. Given a boolean mask, each layer would build and keep its own additive copy."""
     mask = torch.ones(length, length, dtype=like.dtype, device=like.device).tril_()
     return (mask.triu_(1 - window) if window else mask).log_()
 
@@ -34,11 +34,12 @@ def _attend(
     softcap: float | None = None,
     **_: object,
 ) -> tuple[Tensor, None]:
-    """An empty position bias stands for none."""
+    """Computes attention. An empty position bias means that there is none."""
     bias = position_bias if position_bias is not None and position_bias.numel() else None
     causal = bool(module.is_causal) and mask is None and query.shape[2] > 1
     keeps_scores, groups = bias is not None or softcap is not None, query.shape[1] // key.shape[1]
-    if groups > 1 and (repeats_kv_heads or keeps_scores or mask is not None):  # only the flash kernel takes groups
+    # Only the flash kernel takes grouped KV heads.
+    if groups > 1 and (repeats_kv_heads or keeps_scores or mask is not None):
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     if keeps_scores:
         scores = query @ key.mT if scaling == 1 else (query @ key.mT).mul_(scaling)
@@ -50,7 +51,7 @@ def _attend(
     else:
         grouped = query.shape[1] != key.shape[1]
         width = value.shape[-1]
-        if width < key.shape[-1]:  # the flash kernel needs them equal
+        if width < key.shape[-1]:  # the flash kernel needs keys and values of equal width
             value = functional.pad(value, (0, key.shape[-1] - width))
         output = functional.scaled_dot_product_attention(
             query, key, value, mask, is_causal=causal, scale=scaling, enable_gqa=grouped

@@ -1,4 +1,4 @@
-"""From a model's shape and blocks to transformers' modules, and to the chunks that run them."""
+"""Builds transformers' modules from a model's shape and blocks, and the chunks that run them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,16 +31,17 @@ def transformers_config(model: Model) -> PreTrainedConfig:
 
 
 def build_stock(model: Model, config: PreTrainedConfig, dtype: torch.dtype) -> Any:
-    """As a user's own script would have it."""
+    """Builds the unmodified transformers model, as a user's own script would."""
     auto_class = getattr(transformers, shape_of(model).auto_class)
     return auto_class.from_config(config, trust_remote_code=_is_trusted(model), dtype=dtype)
 
 
 def build_chunks(spec: TrialSpec, spans: Sequence[Span], device: torch.device) -> list[Chunk]:
-    """They have no memory yet."""
+    """Builds a chunk for each span, with its weights on the meta device."""
     model, config, shape = spec.model, transformers_config(spec.model), shape_of(spec.model)
     if shape.generates_whole if spec.generation else shape.trains_whole:
-        if not model.inspected and isinstance(shape.attention(), LatentAttention):  # for its narrow values
+        # Its values are narrower than its keys.
+        if not model.inspected and isinstance(shape.attention(), LatentAttention):
             config.get_text_config()._attn_implementation = implementation(spec.repeats_kv_heads)
         whole = build_without_weights(config, _is_trusted(model), shape.auto_class, dtype=torch.float32)
         return [WholeChunk(whole, spec, span, device) for span in spans]
@@ -65,7 +66,7 @@ def _is_trusted(model: Model) -> bool:
 
 
 def _use_plain_tables(whole: PreTrainedModel, model: Model) -> None:
-    """A sharded table would not scale its words or offset its positions, so the chunk does that in any case."""
+    """Swaps in plain embeddings. The chunk scales tokens and offsets positions itself, as a sharded table would not."""
     modules, embedding = shape_of(model).modules, model.embedding
     for path, is_special in ((modules.embedding, embedding.scale != 1), (modules.positions, embedding.position_offset)):
         if path and is_special:

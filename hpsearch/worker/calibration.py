@@ -12,7 +12,7 @@ from hpsearch.worker.devices import DTYPES
 from hpsearch.worker.group import join_group
 from hpsearch.worker.rates import bus_gb_per_s, fastest_seconds
 
-# Large enough to reach the full rate: a matrix's side, and a tensor's elements.
+# A matrix side and a tensor size that are large enough to reach the full rate.
 _SIZES = {"cuda": (8192, 2**27), "cpu": (512, 2**22)}
 
 

@@ -15,7 +15,7 @@ from hpsearch.core.model import Model
 from hpsearch.core.protocol import TrialSpec
 from hpsearch.models.transformer import shape_of
 
-Streams = tuple[Tensor, ...]  # what passes from layer to layer: for most models, only the hidden states
+Streams = tuple[Tensor, ...]  # what passes from layer to layer; for most models, only the hidden states
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Span:
 
 
 class Chunk(nn.Module):
-    """The first chunk takes token ids, and the last returns the loss. Between chunks passes one tensor.
+    """The first chunk takes token ids, and the last returns the loss. One tensor passes between chunks.
 
     The model's architecture says where transformers keeps each part, and a chunk keeps its parts under those names.
     """
@@ -50,7 +50,7 @@ class Chunk(nn.Module):
     def __init__(self, whole: PreTrainedModel, spec: TrialSpec, span: Span, device: torch.device) -> None:
         super().__init__()
         self.spec, self.span, self.device, self.paths = spec, span, device, shape_of(spec.model).modules
-        self.places = range(spec.model.lengths[-1])  # in their sequence, of the tokens at hand
+        self.places = range(spec.model.lengths[-1])  # the positions of the current tokens in their sequence
         self.layer_paths = {number: self.layer_path(spec.model, number) for number in span.layers}
         present = {name for name, _ in whole.named_modules(remove_duplicate=False)}
         self.tokenwise_paths = [path for path in self.tokenwise() if path in present]
@@ -58,7 +58,7 @@ class Chunk(nn.Module):
             self._graft(path, whole.get_submodule(path))
 
     def tokenwise(self) -> list[str]:
-        """The modules outside its layers that work token by token."""
+        """Returns the paths of the modules outside the layers that work token by token."""
         paths = self.paths
         entry = (*paths.before_positions, *filter(None, [paths.token_types]), *paths.after_positions)
         return [*entry * self.span.first, *paths.before_head * self.span.last]
@@ -68,7 +68,7 @@ class Chunk(nn.Module):
         return [*tables, *self.layer_paths.values(), *self.tokenwise_paths, *[self.paths.head] * self.span.last]
 
     def by_head_paths(self) -> list[str]:
-        """Tables that have a column for each attention head."""
+        """Returns the paths of the tables that have a column for each attention head."""
         return []
 
     @property
@@ -77,12 +77,15 @@ class Chunk(nn.Module):
 
     @property
     def tables(self) -> list[nn.Module]:
-        """Those of the embedding and the head that it holds."""
+        """The embedding and the head, if this chunk holds them."""
         paths = [self.paths.embedding] * self.span.first + [self.paths.head] * self.span.last
         return [self.get_submodule(path) for path in paths]
 
     def stream_shapes(self) -> list[tuple[int, ...]]:
-        """On one rank. Under TP, tokens are rows of one matrix, which collectives split without copies."""
+        """Returns the streams' shapes on one rank.
+
+        Under TP, tokens are rows of one matrix, so collectives need no copies.
+        """
         layout, hidden = self.spec.layout, self.spec.model.hidden_size
         if layout.tp == 1:
             return [(layout.mbs, length, hidden) for length in self.spec.model.lengths]
@@ -108,7 +111,7 @@ class Chunk(nn.Module):
             hidden = hidden + self.through(
                 [paths.positions], (self.positions() + embedding.position_offset).expand_as(tokens)
             )
-        if paths.token_types:  # every token is of the first
+        if paths.token_types:  # every token has type 0
             hidden = hidden + self.through([paths.token_types], hidden.new_zeros(hidden.shape[:-1], dtype=torch.long))
         return (self.through_present(paths.after_positions, hidden),)
 
@@ -116,11 +119,11 @@ class Chunk(nn.Module):
         return self.embed(tokens, tokens)
 
     def embed_next(self, tokens: Tensor) -> Streams:
-        """Those that have just been generated."""
+        """Embeds the tokens that have just been generated."""
         return self.embed_prompts(tokens)
 
     def generation_shapes(self, rows: int, prompt_tokens: int) -> list[tuple[int, ...]]:
-        """Of its streams. Only the first pass carries the prompt."""
+        """Returns the streams' shapes during generation. Only the first pass carries the prompt."""
         return [(rows, len(self.places), self.spec.model.hidden_size)]
 
     def run_layers(self, streams: Streams, **cache: object) -> Streams:
@@ -130,7 +133,7 @@ class Chunk(nn.Module):
         return (hidden,)
 
     def layer_arguments(self, hidden: Tensor) -> list[dict[str, Any]]:
-        """For each of its layers. With no mask, attention takes the flash kernel."""
+        """Returns the keyword arguments for each layer. Without a mask, attention uses the flash kernel."""
         return [{}] * len(self.span.layers)
 
     def logits(self, streams: Streams) -> Tensor:
@@ -172,10 +175,10 @@ def _scaled(tensor: Tensor, factor: float) -> Tensor:
 
 
 def loss_of(logits: Tensor, labels: Tensor) -> Tensor:
-    logits = logits.flatten(0, -2).float()  # under the same name, so that the narrow ones are freed
+    logits = logits.flatten(0, -2).float()  # reusing the name frees the 16-bit logits
     return local(functional.cross_entropy(logits, labels.flatten()))
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a tensor, which may be sharded."""
+    """Returns this rank's part of a tensor, which may be sharded."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor

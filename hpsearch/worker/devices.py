@@ -20,7 +20,7 @@ from hpsearch.worker.memory import counting_tensors
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 _SAMPLE_SECONDS = 0.1
 _HEAP_SLACK = 1.35  # malloc holds up to a third more than the tensors in it
-_INTERPRETER_BYTES = 2**28  # what Python and late threads may add once a CPU rank is capped
+_INTERPRETER_BYTES = 2**28  # what Python and late threads may allocate after a CPU rank is capped
 
 
 class Cpu:
@@ -44,17 +44,17 @@ class Cpu:
 
     @contextmanager
     def watching_memory(self) -> Iterator[None]:
-        """Slows down what it watches, so it must never cover a timed step. Compiled code would escape it."""
+        """Counts tensor memory, in eager mode. This is slow, so it must never cover a timed step."""
         with torch.compiler.set_stance("force_eager"), counting_tensors(fake=False) as tally:
             yield
         self._peak = tally.peak
 
     def peak_memory(self) -> tuple[int, int]:
-        """The most bytes in live tensors, and the most that the device held."""
+        """Returns the peak bytes in live tensors, and the peak that the device held."""
         return self._peak, self._peak
 
     def peak_so_far(self) -> float | None:
-        """Counting tensors would slow every step, and the process's size says more about malloc than about them."""
+        """Returns None, since counting tensors would slow every step, and the process's size mostly reflects malloc."""
         return None
 
     @contextmanager
@@ -88,7 +88,7 @@ class Cuda:
         yield  # the allocator always keeps its peaks
 
     def peak_memory(self) -> tuple[int, int]:
-        """The allocator would give its cache back if it had to, so of its reserve only the gaps in its blocks count."""
+        """The allocator frees its cache when it must, so only the gaps inside its blocks count as overhead."""
         stats = torch.cuda.memory_stats()
         allocated, gaps, reserved = (
             stats[f"{kind}_bytes.all.peak"] for kind in ("allocated", "inactive_split", "reserved")
@@ -96,11 +96,11 @@ class Cuda:
         return allocated, min(allocated + gaps, reserved) + self._outside_allocator()
 
     def peak_so_far(self) -> float | None:
-        """Of live tensors. It is one of the allocator's counters, so reading it does not touch the device."""
+        """Returns the peak bytes in live tensors. Reading this counter of the allocator does not touch the device."""
         return torch.cuda.max_memory_allocated()
 
     def _outside_allocator(self) -> int:
-        """The CUDA context and NCCL's buffers."""
+        """Returns the bytes that torch's allocator does not manage: the CUDA context and NCCL's buffers."""
         free, total = torch.cuda.mem_get_info()
         return total - free - torch.cuda.memory_reserved()
 

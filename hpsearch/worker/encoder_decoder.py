@@ -56,7 +56,8 @@ class EncoderDecoderChunk(Chunk):
         return [*super().stream_shapes(), (2, self._num_buckets, model.num_heads // self.spec.layout.tp)]
 
     def embed(self, tokens: Tensor, labels: Tensor) -> Streams:
-        # A second look-up would make a second gradient of the whole table. Each rank's rows of both lie together.
+        # Look both sequences up at once, since a second look-up would make a second gradient of the whole table. Each
+        # rank's rows of both are adjacent.
         layout, (*shapes, _) = self.spec.layout, self.stream_shapes()
         sequences = (tokens, functional.pad(labels[:, :-1], (1, 0), value=_START_TOKEN))
         shares = [ids.reshape(layout.tp if layout.sequence_parallel else 1, -1) for ids in sequences]
@@ -105,7 +106,7 @@ class EncoderDecoderChunk(Chunk):
 
     @cached_property
     def _buckets(self) -> list[Tensor]:
-        """For each stack, the row of its table for each query and key."""
+        """For each stack, the row of its bias table for each pair of query and key."""
         model, buckets = self.spec.model, []
         for stack, length in enumerate(model.lengths):
             places = torch.arange(length, device=self.device)

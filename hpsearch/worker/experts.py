@@ -1,4 +1,4 @@
-"""A mixture of experts that can be shared out over ranks. It drops no token."""
+"""A mixture of experts that can be spread over ranks. It drops no tokens."""
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,7 @@ from hpsearch.worker.chunk import local
 
 
 class Mixture(nn.Module):
-    """With `even`, tokens take turns over the experts, so that timings are those of a well-trained router."""
+    """With `even`, tokens go to the experts in turn, so that timings are those of a well-trained router."""
 
     def __init__(self, block: Experts, activation: str, even: bool) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class Mixture(nn.Module):
 
     @property
     def ranks(self) -> int:
-        """Over how many its experts are shared out."""
+        """The number of ranks that the experts are spread over."""
         return self._count // len(self.experts)
 
     def share_out(self, mesh: DeviceMesh) -> None:
@@ -65,7 +65,7 @@ class Mixture(nn.Module):
         return parts.redistribute(placements=[self._output]).to_local()
 
     def _route(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's weights for its experts, and all tokens' experts in one row."""
+        """Returns each token's weights for its experts, and all tokens' experts in one flat tensor."""
         router, gate = self._router, summand(self.gate.weight)
         logits = functional.linear(*(part.float() if router.in_fp32 else part for part in (tokens, gate))).float()
         scores = logits.sigmoid() if router.score == "sigmoid" else logits.softmax(dim=-1)
@@ -78,7 +78,10 @@ class Mixture(nn.Module):
         return weights if router.scale == 1 else weights * router.scale, chosen.flatten()
 
     def _within_best_groups(self, scores: Tensor) -> Tensor:
-        """A group counts by its two best experts under a sigmoid, and else by its best. No balancing bias is kept."""
+        """Zeroes the scores outside the best groups.
+
+        A group is ranked by its two best experts under a sigmoid, and otherwise by its best. No balancing bias is kept.
+        """
         router = self._router
         if router.groups == 1:
             return scores
@@ -88,7 +91,10 @@ class Mixture(nn.Module):
         return (grouped * reached.unsqueeze(-1)).flatten(1)
 
     def _counts(self, chosen: Tensor) -> tuple[list[int], list[list[int]]]:
-        """The rows for each rank, and those from each rank for each expert here. The host has to wait for these."""
+        """Returns the row counts to send to each rank, and to receive from each rank for each expert.
+
+        The host waits for them.
+        """
         if dist.get_backend() == "fake":  # a trace has no values to count, and a slice no peers
             each, spare = divmod(len(chosen), self._count)
             own = [each + (number < spare) for number in range(len(self.experts))]
@@ -108,7 +114,7 @@ class Mixture(nn.Module):
 
 
 class Bank(nn.Module):
-    """The experts that one rank holds. Rows come and go in the order of their senders, and then of the experts."""
+    """The experts that one rank holds. Rows are ordered by sending rank, and then by expert."""
 
     def __init__(self, experts: list[nn.Module]) -> None:
         super().__init__()  # not a ModuleDict, which torch 2.10 refuses to replicate
@@ -144,5 +150,5 @@ def _distribute(projection: nn.Linear, mesh: DeviceMesh, placement: Placement) -
 
 
 def summand(tensor: Tensor) -> Tensor:
-    """A replicated tensor as a plain one, whose gradient is to be summed over the TP ranks."""
+    """Returns a replicated tensor as a plain one, whose gradient is summed over the TP ranks."""
     return tensor.to_local(grad_placements=[Partial()]) if isinstance(tensor, DTensor) else tensor

@@ -1,4 +1,4 @@
-"""Joining the other ranks."""
+"""Joins a rank to its process group, and makes the ranks agree on measurements."""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from hpsearch.core.protocol import RENDEZVOUS_VARIABLE
 from hpsearch.core.timing import Step
 from hpsearch.worker.devices import Cpu, Cuda, open_device
 
-_NEVER = timedelta(days=1)  # the launcher's watchdog, not the back end, decides that a trial hangs
+_TIMEOUT = timedelta(days=1)  # the launcher's watchdog, not the back end, decides that a trial hangs
 
 
 def join_group(kind: DeviceKind, host_tensors_too: bool = False) -> Cpu | Cuda:
@@ -23,14 +23,14 @@ def join_group(kind: DeviceKind, host_tensors_too: bool = False) -> Cpu | Cuda:
         init_method=os.environ.get(RENDEZVOUS_VARIABLE, "env://"),
         rank=int(os.environ["RANK"]),
         world_size=int(os.environ["WORLD_SIZE"]),
-        timeout=_NEVER,
+        timeout=_TIMEOUT,
     )
     slowest(0.0, host)  # back ends connect, and allocate, on first use
     return host
 
 
 def stand_in_for(stage: int, layout: Layout) -> None:
-    """Becomes the first rank of a stage, in a group whose other ranks do not exist. Its collectives only copy."""
+    """Makes this process the first rank of a stage, in a fake process group whose collectives only copy."""
     from torch.testing._internal.distributed.fake_pg import FakeStore  # private, so only where it is needed
 
     rank = stage * layout.world_size // layout.pp
@@ -38,14 +38,14 @@ def stand_in_for(stage: int, layout: Layout) -> None:
 
 
 def slowest(seconds: float, host: Cpu | Cuda) -> float:
-    """The largest value that any rank gives. It also lines the ranks up for what follows."""
+    """Returns the largest value that any rank gives. It also acts as a barrier."""
     value = torch.tensor(seconds, dtype=torch.float64, device=host.device)
     dist.all_reduce(value, op=dist.ReduceOp.MAX)
     return value.item()
 
 
 def agreed_step(seconds: float, applied: bool, losses: Sequence[float], host: Cpu | Cuda) -> Step:
-    """The same on every rank, so that they stop together: the slowest time, the mean loss and the fullest memory."""
+    """Gives all ranks the same step, so that they stop together: the slowest time, mean loss and highest memory."""
     seconds, memory = slowest(seconds, host), host.peak_so_far()
     sums = torch.tensor([sum(losses), len(losses)], dtype=torch.float64, device=host.device)
     dist.all_reduce(sums)  # a sum keeps any rank's NaN, which a maximum may not

@@ -38,7 +38,10 @@ def inspect(spec: InspectionSpec) -> Model:
         library = match[1] if (match := re.search(r"requires the (\S+) library", str(error))) else "another library"
     text = config.get_text_config().to_json_string(use_diff=False)
     shape = _shape(replace(spec, config=text), json.loads(text))
-    lack = f"Its towers cannot be built until {library} is installed, so they are neither counted nor planned."
+    lack = (
+        f"Its vision or audio towers cannot be built until {library} is installed, "
+        "so they are neither counted nor planned."
+    )
     survey = replace(shape.survey, omissions=(*shape.survey.omissions, lack))
     return replace(shape, family=values["model_type"], survey=survey).build()
 
@@ -60,7 +63,7 @@ def _shape(spec: InspectionSpec, values: dict[str, Any]) -> Other:
 
 
 def _identified(whole: PreTrainedModel, spec: InspectionSpec, survey: Survey) -> Other:
-    """Stored trials are found by all of this but the survey, so no value here may ever change."""
+    """Every field but the survey is part of a trial's identity, so no value here may ever change."""
     config, layers = whole.config.get_text_config(), whole.get_submodule(largest_list(whole))
     table: Any = whole.get_input_embeddings().weight
     head = whole.get_output_embeddings()

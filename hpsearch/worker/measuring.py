@@ -12,9 +12,8 @@ import torch.distributed as dist
 
 from hpsearch.core.protocol import RankReport, TrialSpec, profile_file
 from hpsearch.core.timing import Step, extrapolated, is_nan, time_steps, warm_up
-from hpsearch.core.trial import Status
 from hpsearch.worker.group import agreed_step, join_group
-from hpsearch.worker.reporting import note_step
+from hpsearch.worker.reporting import note_step, timed_report
 from hpsearch.worker.training import Training
 
 
@@ -57,16 +56,9 @@ def measure(spec: TrialSpec, folder: Path, on_progress: Callable[[], None]) -> R
     with host.watching_sensors():
         timed = partial(run_shortened, *spec.shortened_to) if spec.shortened_to else partial(run_step, whole)
         steps = time_steps(timed, spec.budget, [warm])
-    allocated, held = host.peak_memory()
+    report = timed_report(host, training.observed_layout(), steps)  # before the profiler adds to the peak memory
     if spec.task == "profile":
         with torch.profiler.profile(record_shapes=True) as profiler:
             run_step(spec.shortened_to[0] if spec.shortened_to else whole)
         profiler.export_chrome_trace(str(profile_file(folder, dist.get_rank())))
-    return RankReport(
-        status=Status.OK,
-        layout=training.observed_layout(),
-        steps=tuple(steps),
-        allocated_bytes=allocated,
-        device_bytes=held,
-        gpu=host.readings(),
-    )
+    return report

@@ -41,7 +41,10 @@ NEED_A_CHECKOUT = (
 
 
 def datasets(sizes: list[int], vp_stage: int | None = None) -> Any:
-    """Every rank at either end of the pipeline reads its replica's samples, so TP needs no broadcast of them."""
+    """Builds the data sets.
+
+    Every rank of the first and last stage reads its replica's samples, so TP needs no broadcast.
+    """
     args = get_args()
     if unsupported := [name for name in NEED_A_CHECKOUT if getattr(args, name, None)]:
         raise ValueError(f"--{unsupported[0].replace('_', '-')} needs a checkout of Megatron-LM: set engine.path.")
@@ -92,13 +95,13 @@ def forward_step(samples: Any, model: Any, return_schedule_plan: bool = False) -
 
 
 def summed_loss(mask: torch.Tensor, losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, dict[str, torch.Tensor]]:
-    """Megatron divides it by the number of tokens."""
+    """Returns the summed loss, which Megatron divides by the number of tokens."""
     total, tokens = (losses.float() * mask).sum(), mask.sum().int()
     return total, tokens, {"lm loss": torch.stack([total.detach(), tokens])}
 
 
 def build_model(config: Any = None, vp_stage: int | None = None, **place: Any) -> Any:
-    """From 0.19 on, Megatron does this itself."""
+    """Builds the model for releases before 0.19. Later ones build it themselves."""
     args = get_args()
     config = config or arguments.core_transformer_config_from_args(args)
     common = {
@@ -142,7 +145,7 @@ def model_config(args: Namespace) -> Any:
     if args.hybrid_layer_pattern:
         return argument_utils.hybrid_config_from_args(args)
     model = argument_utils.gpt_config_from_args(args)
-    model.rope_scaling_factor = args.rope_scaling_factor  # which 0.19 does not pass on
+    model.rope_scaling_factor = args.rope_scaling_factor  # 0.19 does not pass this on
     return model
 
 
@@ -159,7 +162,7 @@ def run_config(args: Namespace) -> Any:
 
 def main() -> None:
     if not Path(dataset_utils.__file__).with_name("Makefile").exists():
-        dataset_utils.compile_helpers = lambda: None  # a wheel has them built, and running make in it would fail
+        dataset_utils.compile_helpers = lambda: None  # a wheel ships them compiled, and running make in it would fail
     vars(datasets)["is_distributed"] = True  # so that it is called on every rank
     parts = {
         "train_valid_test_dataset_provider": datasets,

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, FakeTensor)
-# Really these hand back their input, but on fake tensors they make a copy.
+# On real tensors these return their input, but on fake tensors they make a copy.
 _PASS_THROUGH = ("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
 
 
@@ -73,9 +73,9 @@ class _Counting(TorchDispatchMode):
 
 @contextmanager
 def counting_tensors(*, fake: bool) -> Iterator[Tally]:
-    """Tallies the tensors made inside it. If `fake`, they have shapes but no memory, and nothing is computed."""
+    """Counts the tensors that are made inside the block. If `fake`, they have no memory and nothing is computed."""
     if fake and not torch._C._dispatch_has_kernel_for_dispatch_key("c10d::allreduce_", "Meta"):
-        importlib.import_module("torch.distributed._tools.fake_collectives")  # where older releases keep them
+        importlib.import_module("torch.distributed._tools.fake_collectives")  # older releases register them here
     tally = Tally()
     resize = torch.UntypedStorage.resize_
 

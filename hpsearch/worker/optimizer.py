@@ -27,7 +27,7 @@ class Optimizer:
         experts: Collection[nn.Parameter] = (),
         ep: int = 1,
     ) -> None:
-        """`experts` are those of the parameters that only every `ep`-th replica has."""
+        """`experts` are the parameters that only every `ep`-th replica holds."""
         self._parameters, self._experts, self._ep = parameters, experts, ep
         self._shards = [local(parameter.detach()) for parameter in parameters]
         self._adamw = torch.optim.AdamW(self._shards, lr=LEARNING_RATE, fused=True)
@@ -49,7 +49,7 @@ class Optimizer:
     @torch.no_grad()
     def step(self, micro_batches: int) -> torch.Tensor:
         """Applies the summed gradients unless they overflowed. Returns the norm of their mean, before clipping."""
-        if self._experts and self._ep > 1:  # each served so many replicas, and was averaged only with its copies
+        if self._experts and self._ep > 1:  # each expert served `ep` replicas, but was averaged only with its copies
             torch._foreach_div_([local(weight.grad) for weight in self._experts if weight.grad is not None], self._ep)
         gradients = []
         for parameter, shard in zip(self._parameters, self._shards, strict=True):
@@ -62,7 +62,7 @@ class Optimizer:
         scale = self.loss_scale * micro_batches
         norm = squares.sqrt() / scale
         overflowed = ~norm.isfinite()
-        # The fused kernel divides by the first and skips on the second, as for GradScaler: the host never waits.
+        # As with GradScaler, the fused kernel divides by grad_scale and skips on found_inf, so the host never waits.
         self._adamw.grad_scale = scale * ((norm + 1e-6) / MAX_GRADIENT_NORM).clamp(min=1)  # type: ignore[attr-defined]
         self._adamw.found_inf = overflowed.float()  # type: ignore[attr-defined]
         self._adamw.step()
@@ -77,7 +77,7 @@ def _shard_count(parameter: torch.Tensor) -> int:
 
 
 def shard_coordinates(parameter: torch.Tensor) -> list[tuple[int, int]]:
-    """For each mesh dimension that splits a parameter: into how many pieces, and which one is here."""
+    """For each mesh dimension that splits a parameter, returns the number of pieces and the index of this rank's."""
     assert isinstance(parameter, DTensor)
     mesh = parameter.device_mesh
     splits = [dim for dim, placement in enumerate(parameter.placements) if not placement.is_replicate()]

@@ -19,10 +19,10 @@ from hpsearch.core.layout import Layout
 from hpsearch.worker.chunk import Chunk
 
 _SENDS_IN_FLIGHT = 4
-_NO_BUFFER = torch.empty(0, device="meta")  # before 2.12, torch takes every buffer for a tensor
+_NO_BUFFER = torch.empty(0, device="meta")  # before 2.12, torch expects every buffer to be a tensor
 
 for _method in ("_prepare_forward_infra", "_prepare_backward_infra", "get_fwd_recv_ops", "get_bwd_recv_ops"):
-    if not hasattr(PipelineStage, _method):  # ours would never be called, and memory would grow without a word
+    if not hasattr(PipelineStage, _method):  # our override would never be called, and memory would grow silently
         raise ImportError(f"torch's PipelineStage has no {_method}")
 
 
@@ -39,7 +39,7 @@ class Pipeline:
     ) -> None:
         """`boundary` has the shape and type of what passes between chunks, and `scale` is applied to each loss."""
         self._sends: deque[dist.Work] = deque()
-        # 1F1B pairs each send with a receive, and lets go of it by itself.
+        # 1F1B pairs each send with a receive, and frees it without our help.
         send = self._send if layout.vp > 1 else lambda operations: operations
         stages = [_Stage(chunk, len(layout.stage_layers), boundary, device, group, send) for chunk in chunks]
         self._takes_tokens = stages[0].is_first
@@ -47,7 +47,8 @@ class Pipeline:
         self._schedule: Schedule1F1B | ScheduleGPipe | ScheduleInterleaved1F1B
         if layout.vp > 1:
             self._schedule = schedule = ScheduleInterleaved1F1B(list(stages), micro_batches, **options)
-            # Left alone, it frees all but three chunks' weights and gathers them again, which is not ZeRO 0 or 1.
+            # By default the schedule frees all but three chunks' weights and gathers them again, which is not ZeRO 0 or
+            # 1.
             schedule.register_custom_function(UNSHARD, lambda action, ctx: schedule.unsharded_stages.add(action[0]))
             schedule.register_custom_function(RESHARD, lambda action, ctx: None)
         elif micro_batches >= layout.pp:
@@ -65,7 +66,7 @@ class Pipeline:
         return losses
 
     def _send(self, operations: list[dist.P2POp]) -> list[dist.P2POp]:
-        """Starts the sends itself and leaves the schedule none to keep."""
+        """Starts the sends here, so that the schedule has none to keep in memory."""
         for operation in operations:
             if work := dist.isend(operation.tensor, group=operation.group, group_dst=operation.group_peer):
                 self._sends.append(work)
@@ -93,7 +94,10 @@ class _Stage(PipelineStage):
         self._send = send
 
     def _warmup_backward_result(self, received_result: torch.Tensor | None = None) -> torch.Tensor:
-        """From torch 2.12, stages vote on inferring their shapes. All were given theirs, but a trace hears no vote."""
+        """From torch 2.12, stages vote on inferring their shapes.
+
+        All were given theirs, but a trace receives no votes.
+        """
         super()._warmup_backward_result(received_result)
         return torch.tensor([1], dtype=torch.int32, device=self.device)
 
@@ -142,7 +146,7 @@ class _Stage(PipelineStage):
 def _short_schedule(stage: _Stage, micro_batches: int, options: dict[str, Any]) -> ScheduleGPipe:
     try:
         return ScheduleGPipe(stage, micro_batches, **options)
-    except ValueError:  # torch 2.10 holds GPipe to the minimum that only 1F1B needs, and only as it is built
+    except ValueError:  # torch 2.10's constructor holds GPipe to the minimum that only 1F1B needs
         schedule = ScheduleGPipe(stage, stage.num_stages, **options)
         schedule._n_microbatches = micro_batches
         return schedule

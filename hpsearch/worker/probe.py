@@ -1,4 +1,4 @@
-"""One rank of action=doctor: says what it has, and all-reduces with the others.
+"""One rank of action=doctor. It reports its software and GPU, and all-reduces with the other ranks.
 
 A trainer's container need not hold hpsearch's dependencies, so this imports only the standard library and torch.
 """
@@ -33,14 +33,14 @@ def probe(spec: ProbeSpec, report: ProbeReport, save: Callable[[], None]) -> Non
     rank, ranks, device = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), torch.device("cpu")
     if spec.on_gpus:
         if not (torch.version.cuda or torch.version.hip):
-            report.lack = f"torch sees no GPU, since {sys.executable} has the build {torch.__version__} for CPUs"
+            report.lack = f"torch sees no GPU, since {sys.executable} has the CPU-only build {torch.__version__}"
             return
         torch.cuda.init()  # if that fails, CUDA says why
         card = torch.cuda.get_device_properties(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         report.gpu_name, report.gpu_memory_bytes = card.name, card.total_memory
         save()
         if (count := torch.cuda.device_count()) < spec.ranks_per_node:
-            raise RuntimeError(f"torch sees {count} of the {spec.ranks_per_node} GPUs that a node was to have")
+            raise RuntimeError(f"torch sees {count} of the {spec.ranks_per_node} GPUs that a node should have")
         torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
     rendezvous = os.environ.get(spec.rendezvous_variable, "env://")
     dist.init_process_group("nccl" if spec.on_gpus else "gloo", rendezvous, rank=rank, world_size=ranks)

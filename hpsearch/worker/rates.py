@@ -11,13 +11,13 @@ _SECONDS_EACH = 0.25
 
 
 def fastest_seconds(operation: Callable[[], object], device: torch.device) -> float:
-    """The slowest rank's time, in the best of a few tries: a disturbance can only slow it."""
+    """Returns the slowest rank's time, in the best of a few tries, since a disturbance can only slow it."""
 
     def timed(repeats: int) -> float:
         start = time.perf_counter()
         for _ in range(repeats):
             operation()
-        torch.zeros((), device=device).item()  # which waits for the device
+        torch.zeros((), device=device).item()  # waits for the device
         seconds = torch.tensor(time.perf_counter() - start, device=device)
         dist.all_reduce(seconds, op=dist.ReduceOp.MAX)
         return seconds.item() / repeats
@@ -28,7 +28,7 @@ def fastest_seconds(operation: Callable[[], object], device: torch.device) -> fl
 
 
 def bus_gb_per_s(tensor: torch.Tensor, group: "dist.ProcessGroup | None" = None) -> float:
-    """The bus bandwidth of an all-reduce, as nccl-tests reports it. Every byte goes twice round the ring."""
+    """Returns the bus bandwidth of an all-reduce, as nccl-tests reports it. Every byte goes twice round the ring."""
     ranks = dist.get_world_size(group)
     seconds = fastest_seconds(partial(dist.all_reduce, tensor, group=group), tensor.device)
     return tensor.nbytes * 2 * (ranks - 1) / ranks / seconds / 1e9

@@ -3,15 +3,20 @@
 import os
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from hpsearch.core.failures import Cause, Failure, cause_in, classify
+from hpsearch.core.layout import Layout
 from hpsearch.core.protocol import HEARTBEAT_FILE, SPEC_FILE, RankReport, read_message, report_file, write_message
+from hpsearch.core.timing import Step
 from hpsearch.core.trial import Status
+
+if TYPE_CHECKING:  # inspecting a model imports this file, and must not need the private parts of torch
+    from hpsearch.worker.devices import Cpu, Cuda
 
 _AT_STEP = "at step"
 _LONGEST_MESSAGE = 500
@@ -32,20 +37,34 @@ def report_on(task: Callable[[Spec, Path, Callable[[], None]], RankReport], kind
     return 0 if report.status is Status.OK else 1
 
 
+def timed_report(host: "Cpu | Cuda", layout: Layout, steps: Sequence[Step]) -> RankReport:
+    """Returns the report of a rank that has timed its steps, with the device's peak memory and sensor readings."""
+    allocated, held = host.peak_memory()
+    return RankReport(
+        status=Status.OK,
+        layout=layout,
+        steps=tuple(steps),
+        allocated_bytes=allocated,
+        device_bytes=held,
+        gpu=host.readings(),
+    )
+
+
 def describe(error: BaseException) -> tuple[Status, str]:
-    """Pipeline stages wrap what was raised inside them, so the innermost cause is the one to quote."""
+    """Returns an error's status and message. Pipeline stages wrap exceptions, so the innermost cause is quoted."""
     failure, notes = _failure(error), getattr(error, "__notes__", ())
     when = "".join(f" ({note})" for note in notes if note.startswith(_AT_STEP))
     while error.__cause__ is not None:
         error = error.__cause__
     message = f"{type(error).__name__}: {' '.join(str(error).split())}"[:_LONGEST_MESSAGE]
-    if (cause_in(message) or Cause.CRASH) is not failure.cause:  # it lies further on, or in an earlier error
+    # The cause is later in the text, or in an earlier error.
+    if (cause_in(message) or Cause.CRASH) is not failure.cause:
         message = failure.words
     return failure.cause.status(on_cpu=not torch.cuda.is_initialized()), message + when
 
 
 def note_step(error: BaseException, steps_done: int) -> None:
-    """An error after steps that went well, above all an OOM, tells another story than one in the first."""
+    """Adds the step number to an error. An OOM after good steps has different causes from one in the first step."""
     if steps_done:
         error.add_note(f"{_AT_STEP} {steps_done + 1}")
 

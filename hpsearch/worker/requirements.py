@@ -1,6 +1,6 @@
-"""Importing this refuses a torch or transformers that is too old, before another import fails in obscure words.
+"""Importing this refuses a torch or transformers that is too old, before another import fails obscurely.
 
-A rank has to look for itself, since the controller cannot see into a container.
+Each rank has to check for itself, since the controller cannot see into a container.
 """
 
 import importlib

@@ -16,14 +16,14 @@ class RotaryChunk(Chunk):
     def __init__(self, whole: PreTrainedModel, spec: TrialSpec, span: Span, device: torch.device) -> None:
         super().__init__(whole, spec, span, device)
         assert self.paths.rotary
-        # Built anew for its values, and kept as a function, which giving memory to the chunk does not touch.
+        # Rebuilt to get real values, and kept as a function so that materializing the chunk does not reset them.
         self.rotary = type(whole.get_submodule(self.paths.rotary))(whole.config).to(device).forward
         is_by_type = "layer_type" in inspect.signature(self.rotary).parameters
         self._layer_types = [(whole.config.layer_types[number],) if is_by_type else () for number in span.layers]
         self._masks: dict[int | None, Tensor | None] = {None: None}
 
     def layer_arguments(self, hidden: Tensor) -> list[dict[str, Any]]:
-        """A lone token needs no mask, since a cache shows it only its window."""
+        """A single token needs no mask, since the cache returns only its window."""
         length = len(self.places)
         windows = [self.spec.model.window_of(number) if length > 1 else None for number in self.span.layers]
         for window in set(windows) - set(self._masks):
@@ -34,6 +34,9 @@ class RotaryChunk(Chunk):
         ]
 
     def angles(self, hidden: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """Their cosines and sines, for each layer. Some models have other angles for each type of layer."""
+        """Returns the rotary cosines and sines for each layer.
+
+        Some models have different angles for each type of layer.
+        """
         angles = {name: self.rotary(hidden, self.positions(), *name) for name in dict.fromkeys(self._layer_types)}
         return [angles[name] for name in self._layer_types]

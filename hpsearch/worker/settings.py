@@ -1,4 +1,4 @@
-"""What the shapes of a model's weights do not show, under the many names that modules and configs have for it."""
+"""Reads the settings that weight shapes do not show, under the many names that modules and configs have for them."""
 
 import math
 from typing import Any
@@ -37,7 +37,7 @@ def of_module(module: nn.Module) -> Settings:
 
 
 def of_layer(layer: nn.Module, number: int, config: Any, rotates: bool) -> Settings:
-    """A module's own config comes first, since it may be one for this layer alone."""
+    """Returns a layer's settings. A module's own config comes first, since it may be specific to this layer."""
     config = next((vars(one)["config"] for one in layer.children() if "config" in vars(one)), config)
     types = _stated(config, "layer_types") or ()
     kind = str(types[number]) if number < len(types) else None

@@ -26,7 +26,7 @@ from hpsearch.worker.experts import Mixture, summand
 
 
 def shard(chunk: Chunk, mesh: DeviceMesh, experts_mesh: DeviceMesh) -> None:
-    """Both meshes have the dimensions "dp" and "tp". Under EP that of the experts has "ep" too, and a shorter "dp"."""
+    """Both meshes have the dimensions "dp" and "tp". Under EP, the experts' mesh also has "ep", and a shorter "dp"."""
     spec, layout = chunk.spec, chunk.spec.layout
     shared_out = mixtures_of(chunk) if layout.ep > 1 else []
     for mixture in shared_out:
@@ -35,7 +35,7 @@ def shard(chunk: Chunk, mesh: DeviceMesh, experts_mesh: DeviceMesh) -> None:
         _split_tensors(chunk, mesh["tp"], experts_mesh["tp"])
     if spec.model.tied_embeddings and len(chunk.tables) == 2:
         embedding, head = chunk.tables
-        head.weight = embedding.weight  # only now: sharding replaces parameters, which unties them
+        head.weight = embedding.weight  # tied only now, since sharding replaces parameters and so unties them
     for path in list(chunk.layer_paths.values())[: layout.act_ckpt_layers]:
         chunk.set_submodule(path, checkpoint_wrapper(chunk.get_submodule(path), preserve_rng_state=False))
     if spec.compile:
@@ -77,7 +77,7 @@ def _split_tensors(chunk: Chunk, mesh: DeviceMesh, experts_mesh: DeviceMesh) -> 
     apply(in_layers(paths.rows), partial(RowwiseParallel, output_layouts=between_blocks))
     for mixture in mixtures_of(chunk):
         mixture.split_tensors(mesh, experts_mesh, between_blocks)
-    # Every rank has the weights of these, and applies them to rows of its own, so their gradients must be summed.
+    # Every rank has these modules' weights and applies them to its own rows, so their gradients must be summed.
     on_own_rows = in_layers((*paths.head_norms, *paths.to_latents))
     if layout.sequence_parallel:
         on_own_rows += [*in_layers(paths.norms), *map(chunk.get_submodule, chunk.tokenwise_paths)]
@@ -126,13 +126,13 @@ def _gather_inputs(
         whole = DTensor.from_local(rows, mesh, [placement], run_check=False).redistribute(placements=[Replicate()])
         return whole.view(mbs, -1, rows.shape[-1])
 
-    if kwargs.get("key_value_states") is not None:  # what cross-attention attends to
+    if kwargs.get("key_value_states") is not None:  # the encoder's output, in cross-attention
         kwargs["key_value_states"] = gathered(kwargs["key_value_states"])
     return (gathered(args[0] if args else kwargs.pop("hidden_states")), *args[1:]), kwargs
 
 
 def _split_data(unit: nn.Module, mesh: DeviceMesh, chunk: Chunk) -> None:
-    """Even a lone replica is wrapped: the wrapper is what computes in a narrow type over fp32 master weights."""
+    """Wraps a unit in FSDP. Even a single replica is wrapped, since the wrapper casts the fp32 master weights."""
     dtype, zero_stage = DTYPES[chunk.spec.precision], chunk.spec.layout.zero_stage
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     if zero_stage == 0:
@@ -140,12 +140,16 @@ def _split_data(unit: nn.Module, mesh: DeviceMesh, chunk: Chunk) -> None:
 
         replicate(unit, mesh=mesh, mp_policy=policy)
     else:
-        needed_first = [chunk, *chunk.tables[-1:] * chunk.span.last]  # by the backward pass, so not worth freeing
+        # The backward pass needs these first, so they stay gathered.
+        needed_first = [chunk, *chunk.tables[-1:] * chunk.span.last]
         reshard = zero_stage == 3 and unit not in needed_first
         placement = partial(_without_padding, mesh.size())
         fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=reshard, shard_placement_fn=placement)
 
 
 def _without_padding(ranks: int, weight: nn.Parameter) -> Shard:
-    """transformers stacks a layer's experts in one weight. Cut between experts, it would be padded to one a rank."""
+    """Picks the dimension to shard.
+
+    transformers stacks a layer's experts in one weight, and an uneven split would pad it.
+    """
     return Shard(1 if weight.ndim == 3 and len(weight) % ranks and weight.shape[1] % ranks == 0 else 0)

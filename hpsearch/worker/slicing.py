@@ -24,7 +24,7 @@ from hpsearch.worker.optimizer import Optimizer
 from hpsearch.worker.sharding import shard
 from hpsearch.worker.weights import materialize
 
-_PASSES = 2  # between two synchronisations, so that the host can run ahead as it does in a real step
+_PASSES = 2  # passes between two synchronisations, so that the host can run ahead as in a real step
 
 
 class _Timing(NamedTuple):
@@ -35,7 +35,7 @@ class _Timing(NamedTuple):
 
 
 def measure_slice(spec: TrialSpec, on_progress: Callable[[], None]) -> RankReport:
-    """The pieces are built one at a time, so the slice of any model that can be trained fits."""
+    """Builds the pieces one at a time, so that they fit on one device for any model that can be trained."""
     host = open_device(spec.device)
     host.limit_memory(spec.memory_bytes)
     stand_in_for(0, spec.layout)
@@ -48,7 +48,7 @@ def measure_slice(spec: TrialSpec, on_progress: Callable[[], None]) -> RankRepor
 
     def timed(span: Span, checkpointed: bool = False) -> _Timing:
         layout = replace(spec.layout, act_ckpt_layers=checkpointed * len(span.layers))
-        gc.collect()  # FSDP's cycles would keep the previous piece
+        gc.collect()  # FSDP's reference cycles would keep the previous piece alive
         with loss_parallel() if layout.tp > 1 else nullcontext():
             return _time_chunk(replace(spec, layout=layout, budget=budget), span, mesh, host, on_progress)
 
@@ -74,7 +74,7 @@ def measure_slice(spec: TrialSpec, on_progress: Callable[[], None]) -> RankRepor
 
 
 def _first_run(kinds: tuple[int, ...], kind: int, most: int) -> range:
-    """Consecutive layers of one kind."""
+    """Returns the first run of consecutive layers of one kind, at most `most` long."""
     start = kinds.index(kind)
     return range(start, start + len(list(takewhile(kind.__eq__, kinds[start : start + most]))))
 

@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import CONFIG_MAPPING, PreTrainedModel
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-TOWER = re.compile("vision|visual|image|audio")  # in the path of a module that does not work on text
+TOWER = re.compile("vision|visual|image|audio")  # matches the path of a module that does not work on text
 
 
 def read_config(text: str, code_from: str | None) -> Any:
@@ -32,7 +32,10 @@ def read_config(text: str, code_from: str | None) -> Any:
 def build_without_weights(
     config: Any, trust_remote_code: bool, auto_class: str = "AutoModelForCausalLM", **options: Any
 ) -> PreTrainedModel:
-    """Its buffers keep their values, which only its own code can work out. It is in eval mode, for no dropout."""
+    """Builds a model in eval mode, with meta weights.
+
+    Its buffers are real, since only its own code can compute them.
+    """
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
@@ -44,17 +47,17 @@ def build_without_weights(
 
 
 def build_on_meta(config: Any, trust_remote_code: bool, auto_class: str) -> PreTrainedModel:
-    """Only its shapes are real, so it reserves no memory for its weights or its buffers, however large they are."""
+    """Builds a model with shapes only, so that neither its weights nor its buffers take memory."""
     try:
         # Where each expert is a module, initialising them would take most of the time, even on this device.
         with torch.device("meta"), patch.object(nn.Linear, "reset_parameters", lambda module: None):
             return build_without_weights(config, trust_remote_code, auto_class)
-    except (NotImplementedError, RuntimeError):  # its constructor reads the values of a tensor
+    except (NotImplementedError, RuntimeError):  # the model's constructor reads the values of a tensor
         return build_without_weights(config, trust_remote_code, auto_class)
 
 
 def language_model_of(whole: PreTrainedModel) -> str:
-    """The name of the innermost model that has the word table and a list of layers. Towers lie outside it."""
+    """Returns the path of the innermost model with the token embedding and a list of layers. Towers are outside it."""
     table = whole.get_input_embeddings()
     path = next((name for name, module in whole.named_modules() if module is table), "")
     while path := path.rpartition(".")[0]:
@@ -65,14 +68,14 @@ def language_model_of(whole: PreTrainedModel) -> str:
 
 
 def stack_of(whole: PreTrainedModel) -> str:
-    """The name of its language model's list of layers."""
+    """Returns the path of the language model's list of layers."""
     path = language_model_of(whole)
     lists = _outer_lists(whole.get_submodule(path), path and f"{path}.")
     return _largest({name: module for name, module in lists if not TOWER.search(name)})
 
 
 def largest_list(whole: nn.Module) -> str:
-    """The name of the list with the most parameters, even if that is a tower's."""
+    """Returns the path of the module list with the most parameters, even if that is in a tower."""
     return _largest(dict(_outer_lists(whole, "")))
 
 

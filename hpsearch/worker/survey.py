@@ -16,7 +16,7 @@ from hpsearch.worker.stock import TOWER, language_model_of, parameters_in, stack
 
 _TAKES_NO_PRODUCT = re.compile(r"bias|norm|scale|embed|A_log|(^|\.)D$", re.IGNORECASE)
 _WITHOUT_PREDICTION = (
-    "Its config has multi-token prediction, which transformers does not build, so that is not planned."
+    "Its config has multi-token prediction, which transformers does not build, so the plan leaves it out."
 )
 
 Named = Iterable[tuple[str, nn.Module]]
@@ -65,7 +65,7 @@ def _layers(stack: Any, config: Any, rotates: bool) -> Iterator[Part]:
 
 
 def _around(whole: PreTrainedModel, stack: str) -> tuple[Part, Part, int]:
-    """What the language model has before its layers and after them, and the parameters of the towers."""
+    """Returns the language model's parts before and after its layers, and the towers' parameter count."""
     ends, inside = (whole.get_input_embeddings(), whole.get_output_embeddings()), language_model_of(whole)
     is_multimodal = any(map(TOWER.search, whole.config.sub_configs))
     before, after, towers = list[tuple[str, nn.Module]](), list[tuple[str, nn.Module]](), dict[int, int]()
@@ -105,7 +105,7 @@ def _is_list_of_experts(module: nn.Module, path: str) -> bool:
 
 
 def _stacked(experts: nn.Module, path: str) -> Iterator[Weight]:
-    """As if they were one module. There may be hundreds in a layer, so the first stands for all."""
+    """Yields a list of experts' weights as if they were stacked. There may be hundreds, so the first stands for all."""
     each = list(experts.children())
     for weight in _part(_inside_out(each[0], path)).weights:
         yield Weight(weight.name, (len(each), *weight.shape), "experts" if weight.use == "matrix" else "other")
@@ -122,7 +122,8 @@ def _weights(module: nn.Module, path: str) -> Iterator[Weight]:
         elif isinstance(module, nn.Embedding) or _TAKES_NO_PRODUCT.search(name) or sum(size > 1 for size in shape) < 2:
             yield Weight(name, shape, "other")
         elif is_of_experts and len(shape) == 2 and (count := settings.first(module, "moe_num_experts")):
-            yield Weight(name, (count, shape[0] // count, shape[1]), "experts")  # they lie end to end
+            # The experts' matrices are concatenated.
+            yield Weight(name, (count, shape[0] // count, shape[1]), "experts")
         else:
             yield Weight(name, shape, "experts" if is_of_experts and len(shape) == 3 else "matrix")
 

@@ -26,7 +26,7 @@ from hpsearch.worker.weights import materialize
 if TYPE_CHECKING:
     from hpsearch.worker.pipeline import Pipeline
 
-# It warns of changing such a view in place, which nothing here does.
+# FSDP2 warns against changing such a view in place, which nothing here does.
 warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
 
 
@@ -48,7 +48,7 @@ class Training:
             experts_mesh = init_device_mesh(device.type, split, mesh_dim_names=("pp", "dp", "ep", "tp"))
             groups += [experts_mesh.get_group("dp"), experts_mesh.get_group("ep")]
 
-        # NCCL takes its buffers on a group's first use. In mid-step, torch's cache might have left it no room.
+        # NCCL allocates its buffers on a group's first use. In mid-step, torch's cache might have left it no room.
         for group in filter(None, [*groups, self._tie_group]):
             dist.all_reduce(torch.zeros(1, device=device), group=group)
 
@@ -72,16 +72,16 @@ class Training:
 
     @property
     def loss_scale(self) -> float:
-        """Of the next step."""
+        """The loss scale of the next step."""
         return self._optimizer.loss_scale.item()
 
     def prepare(self, micro_batches: int) -> None:
-        """Works out the schedule for steps of this length, which is no part of their time."""
+        """Builds the pipeline schedule for steps of this length, so that building it is not timed."""
         if self._spec.layout.pp > 1 and micro_batches not in self._pipelines:
             self._pipelines[micro_batches] = self._build_pipeline(micro_batches)
 
     def step(self, number: int, micro_batches: int) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """One optimizer step. Returns the scaled micro-batch losses of a last stage, and the gradient norm."""
+        """Runs one optimizer step. Returns the scaled micro-batch losses (on the last stage) and the gradient norm."""
         self.prepare(micro_batches)
         tokens, labels = self.batch(number, micro_batches)
         pipeline = self._pipelines.get(micro_batches)
@@ -93,7 +93,7 @@ class Training:
         return losses, self._optimizer.step(micro_batches)
 
     def batch(self, number: int, micro_batches: int) -> tuple[torch.Tensor, torch.Tensor]:
-        """This replica's synthetic tokens for one step, and its labels: the token after each, or a decoder's text."""
+        """Returns this replica's random tokens for one step, and their labels: the next tokens, or a decoder's text."""
         model, layout = self._spec.model, self._spec.layout
         generator = torch.Generator(self._device).manual_seed(number * layout.dp + self.mesh.get_local_rank("dp"))
         shape = (micro_batches * layout.mbs, model.seq_length + (model.decoder_seq_length or 1))
@@ -101,7 +101,7 @@ class Training:
         return text[:, : model.seq_length].contiguous(), text[:, -model.lengths[-1] :].contiguous()
 
     def observed_layout(self) -> Layout:
-        """The layout as read back from the mesh, the modules and the batches that they were given."""
+        """Returns the layout as read back from the mesh, the modules and the batches that they were given."""
         pp, dp, tp = self.mesh.shape
         stage_layers = list(self._spec.layout.stage_layers)
         for chunk in self.chunks:
@@ -137,7 +137,8 @@ class Training:
         return loss * self._optimizer.loss_scale
 
     def _build_pipeline(self, micro_batches: int) -> "Pipeline":
-        from hpsearch.worker.pipeline import Pipeline  # here, so that a torch that breaks it can run other layouts
+        # Imported here, so that a torch that breaks it can still run other layouts.
+        from hpsearch.worker.pipeline import Pipeline
 
         layout, dtype = self._spec.layout, DTYPES[self._spec.precision]
         boundary = torch.empty(self.chunks[0].boundary_shape, dtype=dtype, device="meta", requires_grad=True)
@@ -150,7 +151,7 @@ class Training:
 
 
 def _first_and_last_stage(mesh: DeviceMesh) -> dist.ProcessGroup | None:
-    """The group of this rank and its peer at the other end of the pipeline; None on the stages between."""
+    """Returns the group of this rank and its peer at the other end of the pipeline, or None on a middle stage."""
     pairs = torch.stack([mesh.mesh[0].flatten(), mesh.mesh[-1].flatten()], dim=1).tolist()
     group: dist.ProcessGroup | None = dist.new_subgroups_by_enumeration(pairs)[0]
     return group

@@ -1,4 +1,4 @@
-"""Gives a chunk its memory and its first values."""
+"""Allocates a chunk's weights and gives them their initial values."""
 
 import zlib
 from collections.abc import Callable

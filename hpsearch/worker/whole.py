@@ -1,4 +1,4 @@
-"""Any causal LM that transformers can build. It runs whole, by its own code; only its layers are told apart."""
+"""Runs any causal LM that transformers can build, unsplit and with its own code. Only its layers are identified."""
 
 from unittest.mock import patch
 
@@ -14,14 +14,17 @@ from hpsearch.worker.stock import stack_of
 class WholeChunk(Chunk):
     def __init__(self, whole: PreTrainedModel, spec: TrialSpec, span: Span, device: torch.device) -> None:
         if not (span.first and span.last):
-            raise ValueError(f"{spec.model.family} cannot be cut into pieces: use trials.mode=trace or full")
+            raise ValueError(
+                f"{spec.model.family} cannot be split into pipeline stages or profiled in parts: "
+                "use trials.mode=trace or full"
+            )
         nn.Module.__init__(self)
         self.spec, self.span, self.device, self.whole = spec, span, device, whole
         self.layer_paths = {number: f"whole.{stack_of(whole)}.{number}" for number in span.layers}
 
     @property
     def tables(self) -> list[nn.Module]:
-        """None is a unit of its own, since unknown code may read their weights from outside."""
+        """No table is its own FSDP unit, since unknown code may read its weight from outside."""
         return []
 
     def forward(self, inputs: Tensor, labels: Tensor) -> Tensor:

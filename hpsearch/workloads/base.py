@@ -1,4 +1,4 @@
-"""What every workload gives the search."""
+"""The interface between the search and a workload: pretraining, fine-tuning or serving."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ from hpsearch.core.result import Ranking
 from hpsearch.core.space import Space
 from hpsearch.core.trial import Source
 from hpsearch.plan.base import Plan
+from hpsearch.report.conclusion import Step
 from hpsearch.report.folder import ResultsFolder
 from hpsearch.report.view import View
 from hpsearch.search.methods import Method
@@ -27,19 +28,20 @@ from hpsearch.trainers.own_job import OwnJob
 class Deployment:
     """What the winner will be launched with."""
 
-    engine: Trainer  # that the ranking is for
+    engine: Trainer  # which the ranking is for
     production: Trainer | None  # the user's
-    others: Sequence[Trainer] = ()  # that get launch files too, as they come
+    others: Sequence[Trainer] = ()  # which get launch files too, with their default options
     profile_of: Callable[[Trainer], Profile]
     backends: Sequence[Backend]  # the chosen one first
     time_limit: str | None
-    arguments: tuple[str, ...]  # that ask for this search again
+    arguments: tuple[str, ...]  # which would start this search again
     own_job: OwnJob | None = None  # that the search started from
+    price: float | None = None  # of one of its devices for an hour
     notes: tuple[str, ...] = ()  # what was assumed on the user's behalf
 
     @property
     def own_trainers(self) -> list[Trainer]:
-        """Those that the user named, and that have launch files."""
+        """The trainers that the user named and that have launch files."""
         return [trainer for trainer in (self.production, self.engine) if trainer and not trainer.is_builtin]
 
     @property
@@ -57,6 +59,15 @@ class Verdict:
     doubts: Sequence[str]
 
 
+@dataclass(frozen=True)
+class Instructions:
+    """What the user is told about the winner's launch files."""
+
+    launch: Step
+    warnings: Sequence[str] = ()
+    next: Step | None = None  # if the workload knows a better one than the usual
+
+
 @dataclass(frozen=True, kw_only=True)
 class Workload(ABC):
     job: Job
@@ -72,10 +83,14 @@ class Workload(ABC):
 
     @abstractmethod
     def evidence(self, testbed: Testbed, *, new_trials: bool) -> tuple[Source, str]:
-        """The strongest that can be had, and why it is that."""
+        """The strongest evidence that can be had here, and the reason why no stronger can."""
+
+    def to_measure(self, testbed: Testbed) -> tuple[str, ...]:
+        """The arguments that trials need, beside a place to run."""
+        return ()
 
     def given(self, source: Source) -> Self:
-        """As it is planned under that evidence."""
+        """This workload as it is planned when that is the evidence."""
         return self
 
     @abstractmethod
@@ -99,16 +114,19 @@ class Workload(ABC):
     def folder(self, root: Path) -> ResultsFolder: ...
 
     def write_plan_files(self, folder: ResultsFolder) -> None:  # noqa: B027 (most have none)
-        """Beside the candidates."""
+        """Writes any files that a plan has beside its table of candidates."""
 
-    def advice(self, deployment: Deployment, *, only_plans: bool) -> str | None:
-        """On the plan."""
+    def advice(self, deployment: Deployment, *, only_plans: bool) -> list[str]:
+        """Says how a change to the job could give a better plan."""
+        return []
+
+    def another_trainer(self, deployment: Deployment) -> Step | None:
+        """If the user's trainer cannot build the model, the same command for a trainer that can."""
         return None
 
     @abstractmethod
     def why_no_winner(self, ranking: Ranking, deployment: Deployment, candidates: Path, cut_short: bool) -> str:
-        """Where it is not because every trial failed."""
+        """Explains a search without a winner, unless the cause is that every trial failed."""
 
     @abstractmethod
-    def write_winner_files(self, verdict: Verdict, deployment: Deployment, folder: ResultsFolder) -> str | None:
-        """Returns the command that launches row 1, if a file holds it."""
+    def write_winner_files(self, verdict: Verdict, deployment: Deployment, folder: ResultsFolder) -> Instructions: ...

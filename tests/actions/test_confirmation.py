@@ -42,7 +42,7 @@ def test_a_clean_winner_and_its_rival_run_twice_and_the_last_line_says_what_was_
     ]
     assert float(winner["Time per Step"]) == 1.1 and 0 < float(winner["Time per Step Error"]) < 0.011
     text = said(capsys)
-    assert text.endswith("Every kind of parallelism that is likely to fit was tried.")
+    assert "Every kind of parallelism that is likely to fit was tried." in text
     assert "Warning" not in text and "unconfirmed" not in text
 
 
@@ -103,7 +103,9 @@ def test_a_limit_holds_and_leaves_row_1_unconfirmed_until_the_search_resumes(cap
     (config,) = (FOLDER / "final_result").glob("optimal_config*")
     assert (winner["Confirmed"], winner["Time per Step Error"]) == ("False", "")
     assert sum(len(path.read_text()) for path in Path().glob("runs*")) == 2
-    assert "Row 1 is unconfirmed" in said(capsys) and not yaml.safe_load(config.read_text())["evidence"]["confirmed"]
+    assert (
+        "The winner is unconfirmed" in said(capsys) and not yaml.safe_load(config.read_text())["evidence"]["confirmed"]
+    )
     assert search(":")["Confirmed"] == "True" and "unconfirmed" not in said(capsys)
 
 
@@ -122,4 +124,4 @@ def test_serving_doubts_a_disturbed_run_and_confirms_its_winner():
 
 def test_memory_that_rises_in_too_few_readings_to_judge_gets_a_warning(capsys):
     assert search("mib=$((400 + step / 20 * 300))")["MBS"] == "4"
-    assert "row 1's memory rose from" in said(capsys)
+    assert "'s memory rose from" in said(capsys)

@@ -50,6 +50,7 @@ def only_the_trainer(monkeypatch):
     monkeypatch.setattr("hpsearch.actions.doctor.check_ranks", lambda site: [passed])
 
 
+@pytest.mark.slow
 def test_a_machine_without_a_gpu_is_sound_even_for_a_huge_preset(capsys):
     lines = examine(capsys, 0, "search_config=gpt3/175b", PATIENT)
     assert lines["Versions"].startswith("ok") and "torch 2." in lines["Versions"]
@@ -60,6 +61,7 @@ def test_a_machine_without_a_gpu_is_sound_even_for_a_huge_preset(capsys):
     assert [path.name for path in Path("results/gpt3/175b").iterdir()] == ["doctor"]
 
 
+@pytest.mark.slow
 def test_a_fine_tuning_library_takes_steps(capsys, only_the_trainer):
     lines = examine(capsys, 0, "search_config=gpt_neox/7b_qlora", "search_config.workload.method=lora", PATIENT)
     assert "peft 0." in lines["Versions"] and lines["Trainer"].startswith("ok")
@@ -179,10 +181,10 @@ def test_torchtitan_gets_its_debug_model_or_the_users_own_on_two_of_the_nodes(ow
             79.6,
             [],
             "ok",
-            f"8 x {H100}, under driver 580.82. The first has 79.6 GiB and is matched to H100",
+            f"8 x {H100}, under driver 580.82. The first GPU has 79.6 GiB and is matched to H100",
         ),
         (("NVIDIA H100 NVL",) * 2, 93.6, [], "ok", "(hardware=h100_nvl)"),
-        ((H100,) * 8, 79.6, ["hardware=a100"], "note", "cannot be timed on them"),
+        ((H100,) * 8, 79.6, ["hardware=a100"], "note", "cannot be timed on these GPUs"),
         (("NVIDIA Z9",), 48, [], "ok", "matches no file"),
         ((SLICE,) * 2, 39.25, [], "ok", f"2 x {SLICE}"),
         ((SLICE,) * 2, 39.25, ["search_config=gpt3/7b"], "FAULT", "NCCL does not work on slices"),
@@ -231,9 +233,9 @@ def test_the_nodes_gpus_are_compared_with_the_card_of_the_search(card, names, gi
 @pytest.mark.parametrize(
     ("node", "network", "words", "fix"),
     [
-        (441, 306, "98% of the card's figure of 450", ""),
-        (45, 306, "10% of the card's figure of 450", "nvidia-smi topo"),
-        (441, 3.4, "1% of the card's figure of 340", "NCCL_DEBUG"),
+        (441, 306, "98% of the rated 450", ""),
+        (45, 306, "10% of the rated 450", "nvidia-smi topo"),
+        (441, 3.4, "1% of the rated 340", "NCCL_DEBUG"),
     ],
 )
 def test_a_slow_all_reduce_is_a_warning(node, network, words, fix):

@@ -1,5 +1,6 @@
 """The actions that run no trial."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +12,7 @@ from hpsearch.actions.calibrate import with_own_rates
 from hpsearch.cli import main
 from tests.builders import read_rows, request, train
 
-
-@pytest.fixture(autouse=True)
-def empty_folder_without_gpus(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+pytestmark = pytest.mark.usefixtures("empty_folder_without_gpus")
 
 
 def test_a_plan_imports_no_torch_and_starts_no_process():
@@ -62,7 +59,7 @@ def test_a_layout_that_names_nothing_is_bad_input(layout):
 @pytest.mark.parametrize(("nodes", "advised"), [(16, False), (17, True)])
 def test_a_batch_that_rules_out_the_good_layouts_is_pointed_out(capsys, nodes, advised):
     assert main(["search_config=gpt3/7b", "action=plan", *train(num_nodes=nodes)]) == 0
-    assert ("With 2040" in capsys.readouterr().out) == advised
+    assert bool(re.search(r"(?m)^Warning .* With global_batch_size=2040", capsys.readouterr().out)) == advised
 
 
 def test_this_machine_is_measured_once_and_the_users_own_figure_stays(launcher):
@@ -83,7 +80,7 @@ def test_a_comparison_names_the_fewest_nodes_that_meet_the_deadline_and_is_never
     days = float(read_rows(Path("results/llama/8b/scaling.csv"))[1]["Days to Train"])
     capsys.readouterr()
     assert main([*job, "engine.profile=megatron", *train(max_training_days=1.01 * days)]) == 0
-    assert "are 2 nodes, or 16 GPUs" in capsys.readouterr().out
+    assert "is 2 nodes of A100 80GB (16 GPUs)" in capsys.readouterr().out
     assert main([*job, "engine.profile=torchtitan"]) == 0
     assert "No real run with that trainer" in capsys.readouterr().out
     (earlier,) = Path("results/llama/8b").glob("earlier/*/scaling.csv")

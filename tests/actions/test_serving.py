@@ -54,9 +54,7 @@ def stand_in(body):
 
 
 @pytest.fixture(autouse=True)
-def empty_folder_without_gpus(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def own_programs_first(empty_folder_without_gpus, tmp_path, monkeypatch):
     Path("bin").mkdir()
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
 
@@ -155,7 +153,7 @@ def test_a_training_command_is_never_run_as_a_latency_benchmark(capsys):
 
 
 def test_unless_it_is_asked_for_it_submits_no_job_and_needs_settings(capsys, monkeypatch):
-    monkeypatch.setattr("hpsearch.backends.slurm.Slurm.is_installed", lambda: True)
+    monkeypatch.setattr("hpsearch.backends.slurm.Slurm.is_installed", lambda *_: True)
     monkeypatch.delenv("SLURM_JOB_ID", raising=False)
     assert main(["search_config=gpt3/7b", "hardware=a100", "cluster=slurm", "run_training_hp_search=false"]) == 2
     assert "would submit jobs" in capsys.readouterr().err
@@ -280,7 +278,8 @@ def test_the_positions_are_those_of_the_model_that_vllm_is_given(capsys):
     arguments = [*LONG, "search_config=hf/auto", *train(hf_config=with_positions(4096))]
     stretched = with_positions(4096, "stretched", rope_scaling={"type": "linear", "factor": 2})
     assert main([*arguments, *infer(vllm_model=stretched.parent.absolute())]) == 0
-    assert "positions" not in capsys.readouterr().out and "4352" in arguments_of(LAUNCH / "vllm.sh")
+    # With the space, this test's name in a printed path does not match.
+    assert " positions" not in capsys.readouterr().out and "4352" in arguments_of(LAUNCH / "vllm.sh")
 
 
 def test_a_presets_position_table_is_a_limit_and_its_rotary_length_only_a_warning(capsys):

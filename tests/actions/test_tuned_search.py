@@ -59,12 +59,13 @@ def test_numerics_are_never_chosen():
     assert job.precision == "bf16" and not any(vars(job.numerics).values())
 
 
+@pytest.mark.slow
 def test_a_ranking_for_another_engine_says_so_and_gives_the_command_for_the_launched_trainer(capsys):
     assert main(["search_config=llama/8b", "hardware=h100", "output_top_n=1", "run_inference_hp_search=false"]) == 0
     printed = capsys.readouterr().out
     assert "This ranking is for the built-in engine, but the launch file is for Megatron-LM" in printed
     assert "--overlap-grad-reduce" in Path("results/llama/8b/final_result/launch/megatron.sh").read_text()
-    assert main(shlex.split(re.search("To time it: hpsearch (.*)", printed)[1])) == 0
+    assert main(shlex.split(re.search(r"To search with .* itself:\s+hpsearch (.*)", printed)[1])) == 0
     best = read_rows(next(Path("results/llama/8b/final_result").glob("final_summary_*")))[0]["Config Name"]
     assert best.endswith(re.search(r"There, (\S+) is predicted", printed)[1])
 
@@ -128,14 +129,15 @@ def test_the_job_is_planned_in_the_format_that_is_launched(trainer, line, keys, 
 
 def test_a_layout_with_a_library_is_compared_with_the_others_that_have_it(capsys):
     assert main([*EXPERTS, "pp=1", "engine=megatron", "action=explain", "layout=tp2_ep16_mbs2_dispatcher-deepep"]) == 0
-    assert re.search(r"It ranks \d+, at \S+ behind \S*dispatcher-deepep", " ".join(capsys.readouterr().out.split()))
+    assert re.search(r"It ranks \d+, and is \S+ behind \S*dispatcher-deepep", " ".join(capsys.readouterr().out.split()))
 
 
 def test_the_trainers_own_reason_leads_and_the_key_is_named(capsys):
     keys = ["search_config=llama/8b", "hardware=h100", "num_nodes=1", "engine=megatron", "engine.version=0.16"]
     assert main([*keys, "zero=[3]"]) != 0
     said = " ".join("".join(capsys.readouterr()).split())
-    assert "No layout is valid: Megatron-LM is exported with ZeRO stage 3" in said and "Set zero back to auto" in said
+    assert "No layout is valid: Megatron-LM needs megatron-core 0.17 or later for ZeRO stage 3" in said
+    assert "Set zero back to auto" in said
 
 
 @pytest.mark.parametrize(("card", "is_said"), [("mi355x", True), ("h20", True), ("h200", False)])

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from hpsearch.backends.launch import Launch
-from hpsearch.backends.slurm.client import RefusalError
+from hpsearch.backends.patience import RefusalError
 from hpsearch.backends.slurm.scripts import write_trial_scripts
 from hpsearch.cli import main
 from hpsearch.core.errors import InputError

@@ -87,7 +87,16 @@ def test_the_most_that_it_can_cost_is_said_before_any_job(capsys, cap, most):
     limits = {"limit_search_runs": 10, "max_minutes_per_run": 30, "max_gpu_hours": cap}
     assert main([*on_script(STEADY, nodes=2, ranks=2, mbs=[1], **limits), *SLURM]) == 0
     before_jobs = capsys.readouterr().out.partition("0.010 s a step")[0]
-    assert f"At most {most} GPU-hours, retries aside: 10 trials, each on 4 GPUs for up to 30 minutes" in before_jobs
+    assert f"At most {most} core-hours, retries aside: 10 trials, each on 4 cores for up to 30 minutes" in before_jobs
+
+
+def test_a_mistyped_partition_leaves_earlier_results_untouched(capsys):
+    search = [*on_script(STEADY, mbs=[1], limit_search_runs=1), *SLURM]
+    assert main([*search, "partition=main"]) == 0
+    before = {path: path.read_bytes() for path in FOLDER.rglob("*") if path.is_file()}
+    assert main([*search, "partition=mian"]) == 1
+    assert "--partition=mian" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in FOLDER.rglob("*") if path.is_file()} == before
 
 
 def test_the_example_is_searched_and_its_winner_trains_from_the_sbatch_file_with_the_users_edits():
@@ -274,7 +283,10 @@ def test_a_refusal_stops_the_search_in_slurms_own_words_and_blames_no_layout(set
     assert main([*on_script(STEADY, setting), *SLURM]) == 1
     assert words in capsys.readouterr().err
     wait_until(lambda: not live_jobs(), seconds=20)
-    assert "user_attrs" not in (FOLDER / "trials.journal").read_text().splitlines()[-1]
+    if "Invalid" in words:  # these are found before anything is written
+        assert not FOLDER.exists()
+    else:
+        assert "user_attrs" not in (FOLDER / "trials.journal").read_text().splitlines()[-1]
 
 
 def test_a_scheduler_that_is_silent_for_a_minute_is_ridden_out():

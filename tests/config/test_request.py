@@ -46,6 +46,7 @@ def test_a_file_without_a_batch_takes_its_familys_usual_one():
 
 
 @pytest.mark.parametrize("name", sorted(set(options("search_config")) - {"hf/auto"}))  # which needs a config.json
+@pytest.mark.slow
 def test_every_preset_has_a_layout_that_fits(name):
     asked = request(f"search_config={name}")
     assert asked.workload.plan.fitting

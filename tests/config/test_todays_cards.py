@@ -76,7 +76,7 @@ def test_trials_that_were_stored_before_a_card_had_a_file_keep_their_identity(ca
 def test_a_node_of_a_rack_has_four_gpus_and_that_is_said():
     asked = request(LLAMA, "hardware=gb200", *train(num_nodes=8))
     assert asked.job.hardware.world_size == 32
-    assert "so num_nodes=8 gives 32. For 64, set num_nodes=16." in said(asked)
+    assert "so num_nodes=8 gives 32. For 64 GPUs, set num_nodes=16." in said(asked)
 
 
 @pytest.mark.parametrize(

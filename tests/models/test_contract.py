@@ -86,11 +86,13 @@ def test_a_familys_own_shapes_are_what_transformers_builds_and_saves(name):
 
 
 @pytest.mark.parametrize("case", TRIALS)
+@pytest.mark.slow
 def test_losses_and_gradient_norms_equal_a_single_process(probes, case):
     config, trial = TRIALS[case]
     assert_trains_as(stock(config), trial, probes[trial])
 
 
+@pytest.mark.slow
 def test_a_rank_holds_only_its_own_experts(probes):
     trial = TRIALS["mixtral ep 4"][1]
     experts = 4 * 4 * 3 * 32 * 88
@@ -113,6 +115,7 @@ def test_a_slice_times_every_kind_of_layer(launcher, tmp_path, name, knobs, kind
 
 
 @pytest.mark.parametrize("config", TOYS.values(), ids=TOYS)
+@pytest.mark.slow
 def test_its_estimated_memory_is_within_5_percent_of_a_trace(launcher, tmp_path, config):
     toy = model_of(config, 512)
     wide = toy.reshaped(hidden_size=1024, num_heads=8, num_kv_heads=toy.num_kv_heads * 2, head_size=None)
@@ -129,6 +132,7 @@ def test_so_is_that_of_todays_experts_under_tp_pp_and_ep(launcher, tmp_path, nam
 
 
 @pytest.mark.parametrize("name", WHOLE_TOYS)
+@pytest.mark.slow
 def test_so_is_that_of_a_model_that_runs_whole(launcher, tmp_path, name):
     model = widened(model_of(WHOLE_TOYS[name], 256), 16)
     assert_estimated_as_traced(launcher, tmp_path, model, cut(model, dp=8, mbs=16, zero_stage=1))

@@ -135,7 +135,7 @@ def test_an_indexer_leaves_tp_and_rules_out_cp():
 
 def test_attention_of_an_unknown_design_rules_out_tp_and_wide_streams_cross_stages():
     model = mapped(UNKNOWN["deepseek_v4"] | {"hc_mult": 3})
-    assert "not known how to split self_attn" in model.tp_refusal(2, _MEGATRON)
+    assert "does not know how to split self_attn" in model.tp_refusal(2, _MEGATRON)
     assert not model.tp_refusal(1, _MEGATRON) and not model.ep_refusal(4) and not model.inspected.pp_refusal
     assert model.embedding.residual_bytes(WHOLE_SEQUENCE) == _LENGTH * 3 * 128 * 2
 
@@ -193,6 +193,7 @@ def test_each_expert_may_be_a_module_of_its_own(monkeypatch):
 
 
 @pytest.mark.skipif(torch.version.cuda is not None, reason="CUDA's libraries alone take more address space")
+@pytest.mark.slow
 def test_a_model_of_670_billion_parameters_is_planned_within_2_gb_of_address_space(tmp_path):
     config = written({"model_type": "deepseek_v32"}, tmp_path)
     sizes = {"tensor_parallel_sizes": 2, "pipeline_parallel_sizes": 8, "expert_parallel_sizes": 32}

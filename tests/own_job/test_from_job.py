@@ -1,5 +1,6 @@
 """from_job and from_log, as a user gives them."""
 
+import json
 import shlex
 import subprocess
 import sys
@@ -116,7 +117,7 @@ def test_a_log_gives_the_baselines_time_and_moves_every_prediction_with_it(capsy
     assert low < usual < high < 28.4 and slow / usual == pytest.approx(2, rel=0.1)
     text = said(capsys)
     assert "Your job takes 28.40 s a step" in text and "--dist-ckpt-optim-fully-reshardable" in text
-    confirming = request(*shlex.split(text.split("trials: hpsearch ")[1].split(" For row 1")[0]))
+    confirming = request(*shlex.split(text.split("login node: hpsearch ")[1].split(" cluster=slurm")[0]))
     assert len(confirming.workload.plan.fitting) == 1
 
 
@@ -155,13 +156,13 @@ def test_a_script_as_windows_saves_it_gives_the_same_ranking():
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("--num-layers $LAYERS", "--num-layers $(cat n)", "line 27: --num-layers has $(cat n), which only a run"),
-        ("MBS=1", "MBS=$SOME_SIZE", "To go on, export SOME_SIZE first"),
-        ("--vocab-size 128256", "", "Set vocab_size, or add from_log"),
+        ("--num-layers $LAYERS", "--num-layers $(cat n)", "line 27: --num-layers has $(cat n), which is known only"),
+        ("MBS=1", "MBS=$SOME_SIZE", "To continue, export SOME_SIZE first"),
+        ("--vocab-size 128256", "", "Give hpsearch vocab_size=N, or add from_log"),
         ("#SBATCH -N 16\n", "", "Set num_nodes, or add from_log"),
         ("pretrain_gpt.py", "train", "starts no trainer that from_job can read"),
         ("--swiglu", "--squared-relu", "Name it with model= or search_config="),
-        ("rm -rf", "[ -f big ] && PARALLEL_ARGS+=(--tp-comm-overlap)\nrm -rf", "which only a run can tell"),
+        ("rm -rf", "[ -f big ] && PARALLEL_ARGS+=(--tp-comm-overlap)\nrm -rf", "which is known only at run time"),
         ("fi\n", "\n", "cannot be read as bash"),
     ],
 )  # fmt: skip
@@ -174,6 +175,15 @@ def test_a_value_that_only_a_run_could_tell_comes_from_its_key_or_the_log():
     Path("run.out").write_text(log_of())
     text = ARRAYS.replace("--num-layers $LAYERS", "--num-layers $1")
     assert [asked(text, key).job.model.num_layers for key in ("num_layers=40", "from_log=run.out")] == [40, 80]
+
+
+def test_a_tokenizer_on_the_hub_gives_the_vocabulary(monkeypatch):
+    Path("fetched.json").write_text(json.dumps({"model": {"vocab": {"a": 0}}, "added_tokens": [{"id": 1023}]}))
+    monkeypatch.setattr(
+        "huggingface_hub.hf_hub_download", lambda *place: {("org/name", "tokenizer.json"): "fetched.json"}[place]
+    )
+    text = ARRAYS.replace("--vocab-size 128256", "--tokenizer-type HuggingFaceTokenizer --tokenizer-model org/name")
+    assert asked(text).job.model.vocab_size == 1024
 
 
 def test_row_1_suits_a_batch_that_ramps_up():
@@ -193,6 +203,7 @@ def test_a_key_in_the_script_is_written_nowhere(capsys):
 
 
 @pytest.mark.parametrize(("mbs", "verdict"), [(1, "which is 1.50 times as fast"), (2, "so keep what you have")])
+@pytest.mark.slow
 def test_a_measured_search_starts_with_the_job_as_it_is_and_runs_nothing_else_of_its_script(mbs, verdict, capsys):
     Path("stand_in.py").write_text(STAND_IN)
     Path("precious").touch()

@@ -1,6 +1,7 @@
 """from_job and from_log, for the trainers that have config files."""
 
 import json
+import re
 import shlex
 import subprocess
 from pathlib import Path
@@ -67,6 +68,7 @@ def test_a_presets_batch_and_length_are_not_taken_for_the_users():
 
 
 @pytest.mark.parametrize("name", ALL)
+@pytest.mark.slow
 def test_the_files_that_come_back_are_row_1_and_keep_every_comment_and_the_batch(name, capsys):
     files, main_file = ALL[name], next(iter(ALL[name]))
     before = asked(files).job
@@ -245,12 +247,12 @@ def test_a_config_as_windows_saves_it_comes_back_the_same():
         (AXOLOTL, "lora_r: 32", "lora_r: [32", "job.yml, line 13, cannot be read"),
         (AXOLOTL, "fsdp:", "context_parallel_size: 2", "only with plain data parallelism"),
         (AXOLOTL, "fsdp:", "rl: kto", "trains with kto"),
-        (AXOLOTL, "base_model", "model", "is no config of"),
+        (AXOLOTL, "base_model", "model", "is not a config of"),
         (LLAMA_FACTORY, "deepspeed: zero3.json", "deepspeed: gone.json", "names gone.json, which is not here"),
         (DEEPSPEED, "--max_length 2048", "", "Set seq_length"),
         (DEEPSPEED, "BATCH=1", "BATCH=$(cat size)", "line 2: per_device_train_batch_size has $(cat size)"),
-        (DEEPSPEED, "--max_length", "--seq-length", "Megatron-DeepSpeed is not read"),
-        (DEEPSPEED, "TOTAL=64", "TOTAL=64; export ACCELERATE_USE_FSDP=true", "which is not read"),
+        (DEEPSPEED, "--max_length", "--seq-length", "Megatron-DeepSpeed is not supported"),
+        (DEEPSPEED, "TOTAL=64", "TOTAL=64; export ACCELERATE_USE_FSDP=true", "which from_job cannot read"),
         (
             DEEPSPEED,
             "TOTAL=64",
@@ -347,8 +349,22 @@ def test_the_program_itself_tells_whose_arguments_and_defaults_it_has(source, ch
 def test_a_script_that_reads_options_of_its_own_has_their_defaults():
     loop = 'while [[ $# -ge 1 ]]; do\n  case $1 in -b) BATCH="$2"; shift;; esac\n  shift\ndone\nTOTAL=64'
     found = asked(changed(DEEPSPEED, "TOTAL=64", loop))
-    assert found.workload.space.baseline.mbs == 1 and "given no arguments" in " ".join(found.deployment.notes)
+    assert found.workload.space.baseline.mbs == 1 and "assumed to run with no arguments" in " ".join(
+        found.deployment.notes
+    )
 
 
 def test_options_that_follow_a_redirection_count():
     assert asked(changed(TORCHRUN, "--fp16 True", "2>errors.log --fp16 True")).job.precision == "fp16"
+
+
+def test_torchtitans_steps_give_the_tokens_of_the_run():
+    found = asked(changed(TORCHTITAN, "seq_len = 8192", "seq_len = 8192\nsteps = 1000"))
+    assert found.workload.tokens == pytest.approx(1000 * 8 * 8192)
+
+
+def test_a_much_faster_layout_that_may_not_fit_is_named_and_the_next_search_can_try_it(capsys):
+    files = changed(AXOLOTL, "liger_fused_linear_cross_entropy: true", "")
+    assert main(arguments(files, "hardware.memory_gb=68")) == 0
+    ending = said(capsys).partition(" Gain ")[2]
+    assert re.search(r"_ckpt0_\S+ may take only", ending) and "ckpt=" not in ending

@@ -78,7 +78,7 @@ def test_a_trainers_lack_of_expert_parallelism_is_named():
 def test_what_the_mapping_leaves_out_is_named():
     model = mapped({"model_type": "jamba", "hidden_size": 2**16, "num_hidden_layers": 2, "intermediate_size": 2**20})
     advice = why_nothing_fits(plan(job(model, batch=256), "megatron"))
-    assert "not known how to split mamba" in advice and "smaller model" not in advice
+    assert "does not know how to split mamba" in advice and "smaller model" not in advice
 
 
 def test_a_trainer_that_refuses_every_layout_does_not_blame_the_size():

@@ -100,7 +100,7 @@ def test_the_pruned_ranking_is_the_exhaustive_one(whole):
     assert bool(part.bases) == bool(whole.bases)
     if whole.bases and not whole.fitting:
         least = [min(row.estimate.memory.total for row in one.candidates if row.estimate) for one in (part, whole)]
-        assert least[0] == least[1] and "leanest" in cause_of_no_fit(part)
+        assert least[0] == least[1] and "closest to fitting" in cause_of_no_fit(part)
     listed = whole.space.listed
     shown = {tuple(getattr(row.layout, knob) for knob in listed) for row in part.candidates}
     assert shown == set(product(*listed.values()))
@@ -215,3 +215,13 @@ def test_a_measured_search_reaches_what_the_cost_model_underrates(tmp_path_facto
     results, _ = search(part, tmp_path_factory.mktemp("part"), run, "guided")
     assert best_first(results, part.objective)[0].step_time <= 1.015 * seconds(best)
     assert len(results) <= len(search(WHOLE, tmp_path_factory.mktemp("whole"), run, "guided")[0])
+
+
+def test_the_pruned_ranking_holds_where_dp_overlap_is_slower_than_none():
+    """The overlap is listed, reduces wider gradients, and hides nothing for this trainer."""
+    model = UNEVEN[1].reshaped(num_layers=3, seq_length=512)
+    cluster = job(model, gpus=6, nodes=2, batch=96, memory_gb=40, network_gbps_per_node=1)
+    whole = plan(replace(cluster, finetuning=Finetuning()), "deepspeed", dp_overlap=(0, 1))
+    layouts, seconds = [row.layout for row in whole.fitting], lambda layout: whole.estimate(layout).step_time
+    assert any(seconds(one.but(dp_overlap=1)) > seconds(one) for one in layouts)
+    assert list(pruned(whole).fastest()) == layouts

@@ -116,9 +116,12 @@ def test_cuda_graphs_help_small_layers_of_experts_and_are_not_searched_for_large
     [
         ({"ep": 1, "ep_overlap": 1}, "EP overlap needs EP"),
         ({"pp": 2, "dp": 8, "ep": 8, "ep_overlap": 1}, "a VP above 1"),
-        ({"ep_overlap": 1, "act_ckpt_layers": 48}, "cannot recompute whole layers"),
+        ({"ep_overlap": 1, "act_ckpt_layers": 48}, "EP overlap cannot be combined with checkpointed layers"),
         ({"ep_overlap": 1, "recompute": options.MOE}, "the module moe"),
-        ({"cuda_graphs": options.LAYER_GRAPHS, "act_ckpt_layers": 48}, "cannot be recomputed whole"),
+        (
+            {"cuda_graphs": options.LAYER_GRAPHS, "act_ckpt_layers": 48},
+            "graphs of layers cannot be combined with checkpointed layers",
+        ),
         ({"cuda_graphs": options.FULL_GRAPH}, "needs HybridEP"),
         ({"recompute": options.MLA_UP_PROJ}, "has no mla_up_proj"),
         ({"recompute": options.MOE_ACT, "act_ckpt_layers": 1}, "either whole layers or modules"),

@@ -16,6 +16,7 @@ from hpsearch.cli import main
 from hpsearch.config.compose import load_settings, parse_arguments
 from hpsearch.config.request import Request
 from hpsearch.config.serving import build_serving_request
+from hpsearch.config.traffic import build_traffic_request
 from hpsearch.core.layout import Layout
 from hpsearch.core.serving import replica_of
 from hpsearch.core.trial import Status
@@ -24,22 +25,11 @@ from hpsearch.trainers.base import TrialRun
 from tests.actions.test_serving import ONLY, infer
 from tests.builders import read_rows, request, train
 from tests.models.configs import TOYS, written
-from tests.real_trainers.releases import installed
+from tests.real_trainers.vllms import environment_of_vllm
 from tests.workloads.test_quantized_serving import AWQ, FP8
 
 pytestmark = pytest.mark.trainers
 
-# What its command line and its models import. None is among our own dependencies, so none hides one of those.
-RELEASES = """
-    vllm==0.35.0
-    aiohappyeyeballs==2.7.1 aiohttp==3.14.5 aiosignal==1.4.0 apache-tvm-ffi==0.1.11 attrs==26.1.0 blake3==1.0.12
-    cbor2==6.3.0 compressed-tensors==0.20.1 frozenlist==1.8.0 ijson==3.6.0 jiter==0.21.0
-    jsonschema-specifications==2025.9.1 jsonschema==4.26.0 llguidance==1.7.6 loguru==0.8.0 msgspec==0.23.0
-    multidict==7.3.0 openai==3.76.1 orjson==3.13.0 oss-harmony==0.0.12 partial-json-parser==0.2.1.1.post7
-    prometheus-client==0.27.0 propcache==0.5.4 pybase64==1.5.4 pyzmq==27.3.0 referencing==0.37.0 rpds-py==2026.9.1
-    sentencepiece==0.2.3 setproctitle==1.3.8 tiktoken==0.14.0 uvloop==0.24.0 watchfiles==1.3.0 xgrammar==0.2.9
-    yarl==1.25.1
-""".split()  # noqa: SIM905
 STAND_IN = """#!/usr/bin/env bash\nprintf '%s\\0' "$VLLM_PP_LAYER_PARTITION" "$@"\n"""
 DTYPES = {"fp32": "torch.float32", "fp16": "torch.float16", "bf16": "torch.bfloat16"}
 DECODERS = (
@@ -139,14 +129,7 @@ def start(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm")
     (folder / "vllm").write_text(STAND_IN)
     (folder / "vllm").chmod(0o755)
-    environment = os.environ | {
-        "PYTHONPATH": str(installed(*RELEASES)),
-        "VLLM_TARGET_DEVICE": "cpu",
-        "VLLM_CACHE_ROOT": str(folder / "cache"),
-        "VLLM_HOST_IP": "127.0.0.1",  # or it would look for a route to the internet
-        "VLLM_NO_USAGE_STATS": "1",
-        "HF_HUB_OFFLINE": "1",
-    }
+    environment = os.environ | environment_of_vllm(folder)
     reading, writing = os.pipe()
     program = [sys.executable, Path(__file__).with_name("vllm_start.py"), str(writing)]
 
@@ -171,6 +154,7 @@ def assert_starts(case, answer, node=0, benchmark=None):
     generation, layout = case.request.job.generation, case.layout
     assert "refusal" not in answer, f"{case}\n{answer['refusal']}"
     assert answer.pop("max_logprobs") >= 2 * generation.beam_width
+    assert not answer.pop("traffic")["ep"]
     assert answer == {
         "runner": "generate",
         "tp": layout.tp,
@@ -307,3 +291,67 @@ def test_we_refuse_half_a_block_of_keys_although_vllm_skips_its_check_of_fused_m
     case = case_of(config_of("llama", heads=16, kv_heads=4) | {"quantization_config": FP8}, tmp_path, tp=4)
     assert "64 of a matrix's 256 channels" in case.refusal
     assert_starts(case, start(case.script))
+
+
+EXPERTS = config_of("mixtral", heads=8, kv_heads=8) | {"num_local_experts": 16, "num_experts_per_tok": 2}
+
+
+def searched_under_traffic(config, folder, *arguments):
+    job = ["hardware=h100", f"model={written(config, folder)}", f"logs={folder}", "request_rate=5"]
+    assert main([*job, "input_len=100", "output_len=20", *arguments]) == 0
+    return read_rows(folder / "final_result/serving_summary.csv")[0], (
+        folder / "final_result/launch/vllm.sh"
+    ).read_text()
+
+
+@pytest.mark.parametrize(
+    ("config", "arguments"),
+    [
+        (config_of("llama"), ""),
+        (config_of("qwen3", layers=7), "run.tp=2 run.pp=2 max_num_batched_tokens=512 max_tpot_ms=20"),
+        (config_of("gemma3_text"), "kv_cache_dtype=fp8"),
+        (config_of("llama") | {"quantization_config": AWQ}, "run.tp=2"),
+        (EXPERTS, "run.tp=4 run.ep=4 run.pp=1"),
+        (EXPERTS, "run.tp=1 run.ep=8 run.pp=1"),
+        (EXPERTS, "run.tp=2 run.ep=16 run.pp=1"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else value["model_type"],
+)
+def test_the_script_of_a_search_under_traffic_starts_row_1_at_the_models_full_length(
+    start, tmp_path, config, arguments
+):
+    row, script = searched_under_traffic(config, tmp_path, *arguments.split())
+    nodes = -(-int(row["GPUs"]) // int(row["Replicas"]) // 8)
+    for node in range(nodes):
+        answer = start(script, node=node)
+        assert "refusal" not in answer, answer["refusal"]
+        traffic = answer["traffic"]
+        found = (
+            answer["tp"],
+            len(answer["stage_layers"]),
+            traffic["dp"],
+            answer["max_num_seqs"],
+            traffic["max_num_batched_tokens"],
+        )
+        assert found == tuple(
+            int(row[key]) for key in ("TP", "PP", "Attention DP", "Max Num Seqs", "Max Num Batched Tokens")
+        )
+        assert (answer["max_model_len"], answer["node"], traffic["ep"]) == (POSITIONS, [node, nodes], row["EP"] != "1")
+        assert traffic["cache"] == ("fp8" if "fp8" in arguments else "auto")
+
+
+def test_vllm_takes_the_users_length_and_finds_that_of_a_presets_checkpoint(start, tmp_path):
+    script = searched_under_traffic(config_of("llama"), tmp_path, "max_model_len=1000")[1]
+    assert start(script)["max_model_len"] == 1000
+    assert main(["search_config=llama/tiny", "hardware=h100", "concurrency=4", f"logs={tmp_path}"]) == 0
+    script = (tmp_path / "final_result/launch/vllm.sh").read_text()
+    assert start(script, str(written(config_of("llama"), tmp_path).parent))["max_model_len"] == POSITIONS
+
+
+def test_a_trial_under_traffic_starts_vllm_on_loopback_with_dummy_weights(start, tmp_path):
+    arguments = ["hardware=h100", f"model={written(config_of('llama'), tmp_path)}", "concurrency=4", "run.engine=vllm"]
+    serving = build_traffic_request(load_settings(parse_arguments(arguments)), request(*arguments))
+    layout = Layout(mbs=4, batched_tokens=512, stage_layers=(4,))
+    answer = start(serving.testbed.trainer.script(serving.job, layout, TrialRun(0, tmp_path)).text())
+    assert "refusal" not in answer, answer["refusal"]
+    assert (answer["traffic"]["address"], answer["traffic"]["load_format"]) == (["127.0.0.1", 8000], "dummy")

@@ -66,6 +66,14 @@ def start(parser, words):
         "max_model_len": model.max_model_len,
         "max_logprobs": model.max_logprobs,
         "max_num_seqs": config.scheduler_config.max_num_seqs,
+        "traffic": {
+            "max_num_batched_tokens": config.scheduler_config.max_num_batched_tokens,
+            "dp": parallel.data_parallel_size,
+            "ep": parallel.enable_expert_parallel,
+            "cache": config.cache_config.cache_dtype,
+            "address": [getattr(arguments, name, None) for name in ("host", "port")],
+            "load_format": config.load_config.load_format,
+        },
         "benchmark": None if serves else [arguments.input_len, arguments.output_len, arguments.batch_size, arguments.n],
     }
 

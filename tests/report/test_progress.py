@@ -18,5 +18,5 @@ def test_a_terminal_gets_an_estimate_and_a_log_plain_lines(monkeypatch, capsys):
         progress.finished(1, Trial(first, Outcome(Status.OK)), [])
         progress.started([Order(second)], in_line=2)
         clock.now = 100
-        assert progress.__rich__().plain == "00:10 of ~01:30, ~04:20 with 2 in line  mbs2"
+        assert progress.__rich__().plain == "00:10 of ~01:30, ~04:20 left with 2 more trials  mbs2"
     assert capsys.readouterr().out.split() == ["1", "mbs1", "done"]

@@ -25,6 +25,7 @@ def offline(tmp_path, monkeypatch):
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
 
 
+@pytest.mark.slow
 def test_both_get_every_trial_and_the_ranking_and_neither_writes_the_key_down(monkeypatch, capsys):
     from mlflow import MlflowClient
 

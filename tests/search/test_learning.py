@@ -7,7 +7,7 @@ import pytest
 
 from hpsearch.cli import main
 from hpsearch.core.trial import Source
-from hpsearch.search.learning import outlooks
+from hpsearch.search.learning import posteriors
 from tests.builders import layout, read_rows, request
 from tests.stand_in import FOLDER, on_script
 
@@ -94,7 +94,7 @@ def test_the_results_of_one_search_correct_a_plan_and_the_next_search_of_another
     journal = (FOLDER / "trials.journal").read_bytes()
     larger = on_script(body, "observations=results", global_batch_size=48, num_layers=8, logs="larger")
     (best, *_) = request(*larger, "action=plan").workload.as_planned(1).ranked
-    assert best.seconds > 20 * best.estimate.step_time and best.outlook.low < best.seconds < best.outlook.high
+    assert best.seconds > 20 * best.estimate.step_time and best.posterior.low < best.seconds < best.posterior.high
     assert main([*larger, "strategy=guided"]) == 0 and (FOLDER / "trials.journal").read_bytes() == journal
     assert main([*larger, "action=plan", "hardware=h100"]) == 2  # CPUs say nothing about it
 
@@ -106,7 +106,7 @@ def test_a_search_starts_with_a_layout_that_fits_once_it_has_seen_its_trainer_ne
     firsts = [
         one.workload.method(Source.MEASURED, one.testbed, "guided", 10).orders([], 9)[0] for one in (blind, informed)
     ]
-    before, after = outlooks([(blind.workload.plan.cost, one.layout) for one in firsts], informed.workload.observed)
+    before, after = posteriors([(blind.workload.plan.cost, one.layout) for one in firsts], informed.workload.observed)
     assert before.fit_chance < 0.5 < after.fit_chance
 
 
@@ -115,7 +115,7 @@ def test_without_trials_row_1_is_likely_to_fit_and_a_faster_one_is_worth_a_trial
     search = ["search_config=llama/70b", "num_nodes=4", "hardware=h100", f"engine.profile={trainer}", "cp=1", "vp=1"]
     asked = request(*search, "action=plan", "memory_headroom=0")
     best, fastest = asked.workload.as_planned(3).ranked[0], asked.workload.plan.fitting[0]
-    assert best.outlook.fit_chance >= 0.9 and best.peak_bytes < fastest.estimate.memory.total
+    assert best.posterior.fit_chance >= 0.9 and best.peak_bytes < fastest.estimate.memory.total
     assert main([*search, "action=plan", "memory_headroom=0"]) == 0
     assert "is worth a trial, but its chance to fit is" in " ".join(capsys.readouterr().out.split())
 

@@ -119,6 +119,7 @@ def test_a_future_torch_that_cannot_trace_leaves_a_prediction(pretend):
     assert evidence(request("search_config=gpt3/tiny"))[0] is Source.MEASURED
 
 
+@pytest.mark.slow
 def test_stored_trials_are_reported_beside_a_torch_that_could_not_run_them(pretend):
     arguments = ["search_config=gpt3/7b", "run_inference_hp_search=false", *train(output_top_n=1)]
     assert main(arguments) == 0

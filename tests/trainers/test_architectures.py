@@ -103,14 +103,16 @@ def test_the_chosen_trainer_gets_a_ranking_and_a_script_that_will_not_start(choi
     header = (LAUNCH / "megatron.sh").read_text().partition("set -e")[0]
     done = subprocess.run([LAUNCH / "megatron.sh"], capture_output=True, text=True)
     assert all("a QK norm over all heads" in text for text in (printed, header, done.stderr)) and done.returncode == 1
-    assert "To launch it" not in printed and "--tensor-model-parallel-size" in (LAUNCH / "megatron.sh").read_text()
+    assert (
+        "No launch file is ready" in printed and "--tensor-model-parallel-size" in (LAUNCH / "megatron.sh").read_text()
+    )
     assert not {"train.sbatch", "nemo.sh", "bridge.sh"} & {path.name for path in LAUNCH.iterdir()}
     assert "No file for NeMo: it has no settings" in (LAUNCH / "README.txt").read_text()
 
 
 def test_no_trial_runs_another_model():
     whole = job(model_of(ALL_TOYS["olmo2"]))
-    assert "another model" in trainer(path=Path("checkout")).lacks_program(whole, None, is_remote=False)
+    assert "a different model" in trainer(path=Path("checkout")).lacks_program(whole, None, is_remote=False)
     assert trainer(line="python mine.py").lacks_program(whole, None, is_remote=False) is None
     assert "Your command must build them" in said(whole.model, "megatron", "python mine.py")
 

@@ -36,6 +36,7 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
+@pytest.mark.slow
 def test_the_example_is_searched_end_to_end_and_its_launch_file_trains():
     command = shlex.join(["{python}", str(EXAMPLE), "--mbs", "{mbs}", "--checkpointed", "{act_ckpt_layers}"])
     job = train(
@@ -85,6 +86,7 @@ def test_the_fastest_wins_in_any_order_and_one_that_leaves_no_headroom_does_not(
         (f"{STEADY}; exit 3", "error", "code 3"),
     ],
 )
+@pytest.mark.slow
 def test_each_fault_is_named_and_costs_only_its_trial(fault, status, words):
     body = f"if [ $HPSEARCH_MBS = 1 ]; then {fault}\nelse {STEADY}; fi"
     stall = "trials.stall_seconds=" + ("2" if status == "timeout" else "60")
@@ -102,6 +104,7 @@ def test_it_is_stopped_once_enough_steps_are_timed_and_leaves_no_process():
     assert_all_end([int(pid) for pid in Path("pids").read_text().split()])
 
 
+@pytest.mark.slow
 def test_a_first_step_that_every_rank_prints_is_not_a_steady_run():
     body = """
     step() { sleep $1; for _ in 1 2 3 4 5 6 7 8; do echo step_time: $1; done; }

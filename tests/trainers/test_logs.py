@@ -46,7 +46,7 @@ def read(tmp_path, engine, text, piece=37):
         while log.read_more():
             pass
     log.read_more(is_over=True)
-    assert log.nonsense is None
+    assert log.bad_reading is None
     return log
 
 

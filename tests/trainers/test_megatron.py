@@ -388,10 +388,10 @@ def test_one_cuda_connection_is_forced_only_where_megatron_demands_it(trainer, c
         ("mxfp8", "", "bf16_with_mxfp8_mixed", ""),
         ("nvfp4", "", "bf16_with_nvfp4_mixed", ""),
         ("bf16", "python run.py --recipe llama3_8b_pretrain_8gpu_h100_fp8cs_config", None, "your precision is fp8"),
-        ("fp8", "python run.py mixed_precision.grad_reduce_in_fp32=false", None, "must set that precision"),
+        ("fp8", "python run.py mixed_precision.grad_reduce_in_fp32=false", None, "does not set a precision"),
         ("bf16", "python run.py --recipe a_bf16_config mixed_precision.fp8_param_gather=false", None, ""),
         ("fp8", "python run.py --recipe a_bf16_config mixed_precision.fp8=hybrid", None, ""),
-        ("fp32", "", None, "must set that precision"),
+        ("fp32", "", None, "does not set a precision"),
     ],
 )
 def test_bridge_trains_in_the_precision_that_was_searched(precision, line, override, warning):

@@ -30,4 +30,4 @@ STACKS = "\n\nThread 0x00007fe437eb7b80 (most recent call first):\n  <no Python 
 def test_they_are_the_ranks_own_and_not_torchruns(output, words, tmp_path):
     (tmp_path / "rank0.log").write_text(output + TORCHRUN)
     launch = Launch(folder=tmp_path, ranks=2, max_seconds=1, stall_seconds=1)
-    assert last_words(launch, 0) == f"Its last words: {words}"
+    assert last_words(launch, 0) == f"Its last message: {words}"

@@ -149,6 +149,7 @@ def looping(steps, lines, seconds, reported):
 
 
 @pytest.mark.parametrize(("lines", "reported"), [(4, 0.05), (4, 0.001), (1, 0.05), (1, 1)])
+@pytest.mark.slow
 def test_a_long_run_takes_all_its_steps_however_many_ranks_print_each(trial, lines, reported):
     body = looping("$HPSEARCH_MAX_STEPS", lines, 0.05, reported)
     outcome = trial(body, ranks=4, min_steps=50, max_steps_per_run=50)
@@ -156,6 +157,7 @@ def test_a_long_run_takes_all_its_steps_however_many_ranks_print_each(trial, lin
 
 
 @pytest.mark.parametrize("lines", [1, 4])
+@pytest.mark.slow
 def test_a_long_run_is_stopped_where_the_trainer_ignores_its_limit(trial, lines):
     outcome = trial(looping(10**4, lines, 0.15, 0.15), ranks=4, min_steps=20, max_steps_per_run=20)
     assert outcome.status is Status.OK and 20 <= Path("steps").read_text().count("\n") < 60

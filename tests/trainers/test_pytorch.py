@@ -115,6 +115,7 @@ def steps_logged(folder):
 
 
 @pytest.mark.parametrize(("shape", "warm_up"), [(layout(2, dp=2), 2), (layout(2, pp=2), 3)], ids=["dp", "pp"])
+@pytest.mark.slow
 def test_a_long_step_warms_up_on_a_short_one_and_is_screened_on_two(launcher, tmp_path, shape, warm_up):
     long = job(GPT.reshaped(num_layers=2), gpus=2, batch=96 * shape.dp, card="cpu", precision="fp32")
     engine = TorchEngine(long, Source.MEASURED, TrialSettings(max_steps=10, tolerance=1), launcher)

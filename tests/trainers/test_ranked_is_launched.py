@@ -30,6 +30,7 @@ def files_of(run):
 
 
 @pytest.mark.parametrize("name", PRODUCTION_TRAINERS)
+@pytest.mark.slow
 def test_each_speed_up_of_an_offered_layout_is_in_its_file(name):
     offered = runs(name, EXPERTS, 60, Space(libraries=frozenset({"deepep", "hybridep"})))
     for run in offered:

@@ -290,4 +290,4 @@ def test_0_4_without_a_config_says_that_it_trains_on_test_data():
 def test_when_only_its_rules_leave_nothing_that_fits_that_is_said(capsys):
     only_zero_0 = train(zero_stages=0, tensor_parallel_sizes=[1, 4], pipeline_parallel_sizes=1)
     assert main([*LLAMA, "action=plan", *only_zero_0]) == 1
-    assert "would fit, but torchtitan replicates only where DP" in " ".join(capsys.readouterr().err.split())
+    assert "would fit, but torchtitan has ZeRO 0 only without TP and PP" in " ".join(capsys.readouterr().err.split())

@@ -155,7 +155,7 @@ def test_a_speed_up_of_the_users_goes_where_the_layout_has_none(tmp_path):
         ),
         (BLACKWELL, SPLIT, {"config": COMPILED}, "no TP in mxfp8"),
         (BLACKWELL, SPLIT | {"tp_overlap": 1}, {"version": NEW}, "no TP overlap in mxfp8"),
-        (SPARSE, SPLIT | {"tp": 4, "dp": 4, "etp": 2, "ep": 4}, {}, "no ETP but 1 and TP"),
+        (SPARSE, SPLIT | {"tp": 4, "dp": 4, "etp": 2, "ep": 4}, {}, "only an ETP of 1 or equal to TP"),
         (SPARSE, SPLIT | {"etp": 1}, {"command": FUNCTION}, "TP 2 to divide EP 1"),
         (SPARSE, SPREAD | {"dispatcher": options.DEEPEP}, {"config": toml_of("qwen3", "30B-A3B")}, "deepseek_v3"),
         (SPARSE, SPREAD | {"dispatcher": options.HYBRIDEP}, {"config": DEEPSEEK}, "before version 0.4"),

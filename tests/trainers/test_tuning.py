@@ -59,6 +59,7 @@ def trial(launcher, arguments, knobs, **changes):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@pytest.mark.slow
 def test_each_workload_is_timed_on_two_ranks_near_its_predicted_memory(launcher, preset, more, knobs):
     outcome, estimate = trial(launcher, [f"search_config={preset}", *more], knobs)
     assert outcome.status is Status.OK, outcome.message

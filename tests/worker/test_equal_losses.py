@@ -59,6 +59,7 @@ def test_repeating_kv_heads_changes_no_loss(launcher, tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="torch.compile needs a C++ compiler on CPUs")
+@pytest.mark.slow
 def test_compiling_changes_no_loss(launcher, tmp_path):
     trial = spec(LLAMA, layout(dp=2, mbs=2, act_ckpt_layers=0), batch=8, compile=True)
     records = run_probe(launcher, trial, tmp_path)

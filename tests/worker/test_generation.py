@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from hpsearch.config.serving import load_server
+from hpsearch.config.catalog import load_server
 from hpsearch.core.generation import Generation
 from hpsearch.core.layout import Layout
 from hpsearch.core.protocol import SPEC_FILE, write_message
@@ -71,6 +71,7 @@ def whole_weights(records):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_the_text_equals_that_of_a_single_process(records, name):
     config, trial, generation = CASES[name]
     model, state = stock(config), _as_transformers(trial, whole_weights(records[name]))

@@ -21,6 +21,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("model", "shape"), CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_traced_peak_is_within_3_percent_of_a_real_run(launcher, tmp_path, model, shape):
     trial = spec(model, shape, batch=16)
     real = run_trial(launcher, trial, tmp_path / "real")

@@ -53,6 +53,7 @@ def probes(second, tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", TRIALS)
+@pytest.mark.slow
 def test_training_has_the_losses_of_a_single_process_on_the_cpu(probes, case):
     config, trial = TRIALS[case]
     assert_trains_as(stock(config), trial, probes[trial])

@@ -64,6 +64,7 @@ def alone(spec, start=None):
     ],
     ids=lambda knobs: str({"library": "deepspeed"} | knobs),
 )
+@pytest.mark.slow
 def test_every_way_of_sharding_has_a_single_processs_losses(launcher, tmp_path, knobs):
     library = (knobs := dict(knobs)).pop("library", "deepspeed")
     model = MODEL.reshaped(tied_embeddings="pp" in knobs)

@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 
 from hpsearch.cli import main
+from hpsearch.config.catalog import load_server
 from hpsearch.config.compose import load_settings, parse_arguments
 from hpsearch.config.quantization import quantization_of
-from hpsearch.config.serving import build_serving_request, load_server
+from hpsearch.config.serving import build_serving_request
 from hpsearch.core.quantization import PARTS
 from hpsearch.core.trial import Status
 from hpsearch.models.config_json import ConfigJson
@@ -86,7 +87,39 @@ def test_qwen_72b_in_awq_is_served_without_cutting_a_group(tmp_path, monkeypatch
     rows = read_rows(next(Path("results").rglob("inference_summary.csv")))
     assert {row["TP"] for row in rows} == {"1"} and "1" in {row["PP"] for row in rows}
     assert "--tensor-parallel-size 1 " in next(Path("results").rglob("vllm.sh")).read_text()
-    assert "cuts one of awq's groups of 128" in next(Path("results").rglob("inference_candidates.csv")).read_text()
+    assert "splits one of awq's groups of 128" in next(Path("results").rglob("inference_candidates.csv")).read_text()
+
+
+@pytest.mark.parametrize(
+    ("stated", "is_fp8"),
+    [
+        ({"quant_method": "modelopt", "quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}, True),
+        (compressed() | {"kv_cache_scheme": {"num_bits": 8, "type": "float", "dynamic": False}}, True),
+        (compressed() | {"kv_cache_scheme": None}, False),
+    ],
+)
+def test_a_checkpoint_that_asks_for_an_fp8_cache_is_planned_with_one(tmp_path, monkeypatch, stated, is_fp8):
+    monkeypatch.chdir(tmp_path)
+    model = written(QWEN_72B | {"quantization_config": stated}, tmp_path / "model")
+    keys = [f"model={model}", "hardware=h200", "concurrency=4", "run.tp=1", "run.pp=1", "max_num_batched_tokens=2048"]
+
+    def admitted(cache):
+        assert main([*keys, f"kv_cache_dtype={cache}", f"logs={cache}"]) == 0
+        return read_rows(Path(cache, "final_result/serving_summary.csv"))[0]["Cache Admits"]
+
+    assert (admitted("auto") == admitted("fp8")) == is_fp8
+    assert ("--kv-cache-dtype fp8" in Path("auto/final_result/launch/vllm.sh").read_text()) == is_fp8
+
+
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_a_folder_without_weights_is_pointed_out(tmp_path, monkeypatch, capsys, has_weights):
+    monkeypatch.chdir(tmp_path)
+    arguments = arguments_for(QWEN_72B, tmp_path / "model", batch_sizes=1)
+    if has_weights:
+        Path("model/model.safetensors").touch()
+    assert main(arguments) == 0
+    for text in (" ".join(capsys.readouterr().out.split()), next(Path("results").rglob("vllm.sh")).read_text()):
+        assert ("holds no weights" in text) != has_weights
 
 
 def test_its_weights_are_those_of_its_matrices_and_a_token_reads_them_sooner(tmp_path):

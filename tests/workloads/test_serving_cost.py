@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from hpsearch.config.serving import load_server
+from hpsearch.config.catalog import load_server
 from hpsearch.core.generation import Generation
 from hpsearch.core.layout import Layout
 from hpsearch.core.space import Space

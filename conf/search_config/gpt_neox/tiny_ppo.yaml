@@ -1,4 +1,4 @@
-# A toy twin of gpt_neox/0.83b_ppo, which trains on the machine at hand.
+# A toy version of gpt_neox/0.83b_ppo that trains on this machine.
 default_hardware: local
 train_settings:
   num_layers: 2

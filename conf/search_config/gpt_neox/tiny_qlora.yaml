@@ -1,4 +1,4 @@
-# A toy twin of gpt_neox/7b_qlora, which trains on the machine at hand.
+# A toy version of gpt_neox/7b_qlora that trains on this machine.
 default_hardware: local
 train_settings:
   num_layers: 2

@@ -1,4 +1,4 @@
-# A toy twin of TRL's DPO, which trains on the machine at hand.
+# A toy version of TRL's DPO that trains on this machine.
 default_hardware: local
 train_settings:
   num_layers: 2

@@ -1,4 +1,4 @@
-# A toy twin of TRL's GRPO, which trains on the machine at hand.
+# A toy version of TRL's GRPO that trains on this machine.
 default_hardware: local
 train_settings:
   num_layers: 2

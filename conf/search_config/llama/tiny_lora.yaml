@@ -1,4 +1,4 @@
-# A toy twin of LoRA fine-tuning, which trains on the machine at hand.
+# A toy version of LoRA fine-tuning that trains on this machine.
 default_hardware: local
 train_settings:
   num_layers: 2

@@ -1,4 +1,4 @@
-# TRL's SFT on OPT-350m. On library defaults, its owner's run left three quarters of the memory unused.
+# TRL's SFT on OPT-350m. With the library's defaults, the run that this is based on left 75% of the memory unused.
 default_hardware: a100_pcie
 train_settings:
   model_size_in_b: 0.35

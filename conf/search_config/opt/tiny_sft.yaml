@@ -1,4 +1,4 @@
-# A toy twin of opt/350m_sft, which trains on the machine at hand.
+# A toy version of opt/350m_sft that trains on this machine.
 default_hardware: local
 train_settings:
   num_layers: 2

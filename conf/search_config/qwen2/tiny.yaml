@@ -1,4 +1,4 @@
-# A toy that trains on the machine at hand in about a minute.
+# A toy that trains on this machine in about a minute.
 default_hardware: local
 train_settings:
   num_layers: 4

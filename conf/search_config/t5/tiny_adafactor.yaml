@@ -1,4 +1,4 @@
-# A toy twin of t5/base_adafactor, which trains on the machine at hand.
+# A toy version of t5/base_adafactor that trains on this machine.
 default_hardware: local
 train_settings:
   num_layers: 2

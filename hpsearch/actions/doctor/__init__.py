@@ -1,4 +1,4 @@
-"""action=doctor: checks, in a minute or two, all that a search will need of this machine or cluster."""
+"""action=doctor checks, in a minute or two, that this machine or cluster has everything that a search needs."""
 
 import tempfile
 import time
@@ -23,11 +23,11 @@ from hpsearch.core.secrets import secret_values
 from hpsearch.report.doctor import Finding, Verdict, conclusion, show_finding
 from hpsearch.report.terminal import say
 
-_CHECK_THE_JOB = "Correct what that names: the keys under cluster, or training_container."
+_CHECK_THE_JOB = "Correct the setting that this error points to: a key under cluster, or training_container."
 
 
 def run(settings: Settings, given: Given, machine: Machine) -> Request:
-    """Its files lie in a new folder of their own, so it takes no lock and can run beside a search."""
+    """The doctor writes only to a new folder, so it takes no lock and can run at the same time as a search."""
     outage = None
     try:
         request = build_request(settings, given, machine)
@@ -55,7 +55,7 @@ def _findings(request: Request, local: Launcher, outage: Finding | None) -> Iter
     except OSError as error:
         fix = "Set base_results_dir to a folder that you can write to, and that the nodes can see."
         yield Finding(Verdict.FAULT, "Results folder", str(error), fix)
-        yield from _skipped(["Scheduler", "Ranks", "Trainer"], "it needs the results folder")
+        yield from _skipped(["Scheduler", "Ranks", "Trainer"], "this check needs the results folder")
         return
     try:
         yield outage or check_scheduler(site)
@@ -63,7 +63,7 @@ def _findings(request: Request, local: Launcher, outage: Finding | None) -> Iter
         yield Finding(Verdict.FAULT, "Scheduler", str(error), testbed.backend.advice.no_answer)
         site = replace(site, testbed=replace(testbed, machine=replace(testbed.machine, backends=frozenset())))
     if site.is_here and testbed.backend.is_remote and (cluster.container or cluster.setup):
-        yield from _skipped(["Ranks", "Trainer"], "only the scheduler can provide the container or cluster.setup")
+        yield from _skipped(["Ranks", "Trainer"], "the container and cluster.setup can be tried only on the cluster")
     else:
         yield from _launches(site)
     yield Finding(Verdict.NOTE, "Logs", f"the scripts and logs of these checks are in {site.folder}/")
@@ -74,11 +74,11 @@ def _launches(site: Site) -> Iterator[Finding]:
         findings = list(check_ranks(site))
     except NotStartedError as error:
         yield Finding(Verdict.SKIPPED, "Ranks", str(error), site.backend.advice.long_wait)
-        yield from _skipped(["Trainer"], "its job would wait as long")
+        yield from _skipped(["Trainer"], "the job for this check would wait as long as the one for Ranks")
         return
     except (SchedulerError, OSError) as error:
         yield Finding(Verdict.FAULT, "Ranks", str(error), _CHECK_THE_JOB)
-        yield from _skipped(["Trainer"], "its job would fail in the same way")
+        yield from _skipped(["Trainer"], "the job for this check would fail like the one for Ranks")
         return
     yield from findings
     try:

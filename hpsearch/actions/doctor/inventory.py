@@ -1,4 +1,4 @@
-"""The versions and the GPUs: as this machine sees them, and as the ranks on the nodes do."""
+"""Checks the package versions and the GPUs, both on this machine and on the nodes."""
 
 import platform
 import shlex
@@ -24,7 +24,7 @@ _MEMORY_KEY = "search_config.train_settings.gpu_memory_gb"
 
 
 def packages(job: Job, trainer: Trainer) -> list[str]:
-    """Those whose versions bear on a trial."""
+    """Returns the packages whose versions can affect a trial."""
     return trainer.libraries(job) or [*OLDEST, *([trainer.releases.package] if trainer.releases else [])]
 
 
@@ -45,10 +45,10 @@ def check_node_versions(job: Job, testbed: Testbed, reports: Sequence[ProbeRepor
     check, versions, trainer = "Versions on the nodes", reports[0].versions, testbed.trainer
     if len(kinds := dict.fromkeys(_listed(report.versions) for report in reports)) > 1:
         fix = "Use a training_container, or a cluster.python on a shared file system."
-        return Finding(Verdict.WARNING, check, f"they differ, with {'; and with '.join(kinds)}", fix)
+        return Finding(Verdict.WARNING, check, f"the nodes differ. Some have {'; others have '.join(kinds)}", fix)
     text = _listed(versions)
     if unfit := _unfit(trainer.libraries(job), versions):
-        return Finding(Verdict.FAULT, check, text, f"Set cluster.python, or run there: pip install {unfit}")
+        return Finding(Verdict.FAULT, check, text, f"Set cluster.python, or run on the nodes: pip install {unfit}")
     if trainer.has_checkout and trainer.releases and not trainer.recipe.path:
         there = Version.of(versions.get(trainer.releases.package) or "")
         if there and there != trainer.recipe.version:
@@ -56,7 +56,7 @@ def check_node_versions(job: Job, testbed: Testbed, reports: Sequence[ProbeRepor
             return Finding(Verdict.WARNING, check, text, f"Set engine.version={there}.")
     if versions == _own_versions(job, trainer):
         return Finding(Verdict.OK, check, "the same as here")
-    return Finding(Verdict.NOTE, check, f"{text}. Trials run with these, which are not this machine's")
+    return Finding(Verdict.NOTE, check, f"{text}. Trials use these versions, which differ from this machine's")
 
 
 def check_gpus(hardware: Hardware, testbed: Testbed) -> Finding:
@@ -73,23 +73,23 @@ def check_gpus(hardware: Hardware, testbed: Testbed) -> Finding:
         fix = "Make `nvidia-smi` work on this machine. After an upgrade of the driver, that takes a reboot."
         return Finding(Verdict.FAULT, check, machine.gpu_problem, fix)
     if not machine.gpu_names:
-        evidence = "" if device.kind == "cpu" else ", whose times can only be predicted here"
+        evidence = "" if device.kind == "cpu" else ", so step times can only be predicted here"
         return Finding(Verdict.NOTE, check, f"this machine has no GPU. {planned}{evidence}")
     name, driver = machine.gpu_names[0], f", under driver {machine.gpu_driver}" * bool(machine.gpu_driver)
     found = f"{_counts(machine.gpu_names)}{driver}. {_match(name, machine.gpu_memory_bytes)}"
     if not device.is_called(name):
-        return Finding(Verdict.NOTE, check, f"{found}. {planned}, which cannot be timed on them")
+        return Finding(Verdict.NOTE, check, f"{found}. {planned}, which cannot be timed on these GPUs")
     return Finding(Verdict.OK, check, found)
 
 
 def check_node_gpus(hardware: Hardware, advice: Advice, reports: Sequence[ProbeReport]) -> Finding:
-    """The card is what the backend or the user said. Here it is compared with what torch found."""
+    """Compares the GPU that the search is planned for with the GPUs that torch found on the nodes."""
     check, planned = "GPUs on the nodes", hardware.device
     name, memory = reports[0].gpu_name, min(report.gpu_memory_bytes for report in reports)
     found = f"{_counts([report.gpu_name for report in reports])}. {_match(name, memory)}"
     if len({report.gpu_name for report in reports}) > 1:
         fix = f"{advice.one_kind_of_gpu}."
-        return Finding(Verdict.FAULT, check, f"{found}. Their timings cannot be compared", fix)
+        return Finding(Verdict.FAULT, check, f"{found}. Timings from different GPUs cannot be compared", fix)
     card, size = find_device(name, memory / GIB), f"{_MEMORY_KEY}={memory / GIB:.0f}"
     if is_slice(name):
         fix = f"{advice.whole_gpus} For one slice, set {size}."
@@ -104,7 +104,7 @@ def check_node_gpus(hardware: Hardware, advice: Advice, reports: Sequence[ProbeR
     if is_other or planned.memory_bytes > memory * SAME_MEMORY:
         return Finding(Verdict.FAULT, check, text, fix)
     if planned.memory_bytes * _MUCH_MORE_MEMORY < memory:
-        return Finding(Verdict.WARNING, check, f"{text}, and trials are held to that", fix)
+        return Finding(Verdict.WARNING, check, f"{text}, and trials are limited to that much memory", fix)
     return Finding(Verdict.OK, check, found)
 
 
@@ -117,13 +117,13 @@ def notes_on_settings(notes: Sequence[str]) -> Iterator[Finding]:
 def _offered(backend: Backend) -> str:
     try:
         kinds = dict.fromkeys(f"{offer.gpus} x {offer.type or 'an unnamed GPU'}" for offer in backend.offered_gpus())
-    except SchedulerError:  # which its own check reports
-        return f"{backend.name} does not tell of them"
-    return f"{backend.name}'s nodes have {' or '.join(kinds)}" if kinds else f"{backend.name} shows no GPU"
+    except SchedulerError:  # the Scheduler check reports this error
+        return f"{backend.name} could not be asked for its GPUs"
+    return f"the nodes have {' or '.join(kinds)}" if kinds else f"{backend.name} shows no GPU on the nodes"
 
 
 def _unfit(needed: Sequence[str], versions: Mapping[str, str | None]) -> str:
-    """What the engine needs and is missing or too old, in pip's words."""
+    """Returns pip's arguments for the needed packages that are missing or too old."""
     oldest = {name: f"{name}>={release}" for name, release in OLDEST.items()}
     found = {name: versions.get(name) for name in needed}
     unfit = [name for name, version in found.items() if not version or (name in OLDEST and why_too_old(name, version))]
@@ -148,9 +148,9 @@ def _described(device: Device) -> str:
 
 def _match(name: str, memory_bytes: int) -> str:
     if is_slice(name):
-        match = "is a MIG slice, so it can train alone but not with others"
+        match = "is a MIG slice, so it cannot train together with other GPUs"
     elif card := find_device(name, memory_bytes / GIB):
         match = f"is matched to {card.name} (hardware={file_of(card)})"
     else:
         match = "matches no file of conf/hardware/, so predictions for it are rough"
-    return f"The first has {readable(memory_bytes)} and {match}"
+    return f"The first GPU has {readable(memory_bytes)} and {match}"

@@ -1,4 +1,4 @@
-"""Whether ranks start and can all-reduce, and how fast."""
+"""Checks that ranks start and can all-reduce, and measures the bandwidth."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,12 +21,12 @@ from hpsearch.trainers.attempts import Attempts
 
 _CHECK = "Ranks"
 _BROKEN_IMPORTS = ("ImportError", "ModuleNotFoundError", "OSError")
-_SLOW = 0.5  # of the card's figure
+_SLOW = 0.5  # a measured bandwidth below this share of the GPU's rated bandwidth gets a warning
 
 
 @dataclass
 class _Probes:
-    """The observer of the ranks."""
+    """Collects the ranks' reports, as the observer of their launch."""
 
     launch: Launch
     reports: dict[int, ProbeReport] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class _Probes:
                 self.reports[rank] = read_message(probe_report_file(launch.folder, rank), ProbeReport)
         finished = {rank: report.finished_at for rank, report in self.reports.items() if report.finished_at}
         failed = [rank for rank in finished if self.reports[rank].error]
-        if failed and ending.exit_code >= 0:  # the later errors are those of peers that lost the first
+        if failed and ending.exit_code >= 0:  # later errors come from ranks that lost the first one to fail
             first = min(failed, key=finished.__getitem__)
             error = self.reports[first].error
             return Outcome(Status.ERROR, f"rank {first}: {error}", fault=(cause_in(error) or Cause.CRASH).fault)
@@ -56,7 +56,7 @@ class _Probes:
 
 
 def check_ranks(site: Site) -> Iterator[Finding]:
-    """Raises SchedulerError if their job does not start."""
+    """Raises SchedulerError if the ranks' job does not start."""
     job, testbed, hardware = site.workload.job, site.testbed, site.hardware
     if hardware.device.kind == "tpu":
         yield Finding(Verdict.SKIPPED, _CHECK, "torch cannot all-reduce on a TPU")
@@ -92,20 +92,20 @@ def judge_speed(hardware: Hardware, report: ProbeReport, place: str) -> Finding:
             "across nodes",
             report.network_gb_per_s,
             network,
-            "See which network NCCL takes, with cluster.environment.NCCL_DEBUG=INFO, "
+            "See which network NCCL uses with cluster.environment.NCCL_DEBUG=INFO, "
             "or set hardware.network_gbps_per_node.",
         ),
     ]
-    whose = "the card's figure" if device.peak_is_known else "an assumed figure"
+    whose = "the rated" if device.peak_is_known else "the assumed"
     measured = [(where, rate, figure, fix) for where, rate, figure, fix in rates if rate]
     if not measured:
-        return Finding(Verdict.OK, _CHECK, f"one rank started, on {place}. It has no other to all-reduce with")
+        return Finding(Verdict.OK, _CHECK, f"one rank started on {place}, so no all-reduce was timed")
     speeds = ", and ".join(
-        f"{where} at {rate:.3g} GB/s, {rate / figure:.0%} of {whose} of {figure:.3g} GB/s"
+        f"{where} at {rate:.3g} GB/s, {rate / figure:.0%} of {whose} {figure:.3g} GB/s"
         for where, rate, figure, _ in measured
     )
     fixes = [fix for _, rate, figure, fix in measured if device.peak_is_known and rate < _SLOW * figure]
-    text = f"they started on {place}, and all-reduce {speeds}"
+    text = f"the ranks started on {place}, and all-reduce {speeds}"
     return Finding(Verdict.WARNING if fixes else Verdict.OK, _CHECK, text, " ".join(fixes))
 
 
@@ -136,12 +136,12 @@ def _run_probes(site: Site) -> tuple[_Probes, Outcome]:
 def _fix(site: Site, reports: list[ProbeReport]) -> str:
     logs, on_gpus = f"Each rank's log is in {site.folder / 'ranks'}.", site.hardware.device.kind == "cuda"
     if not reports:
-        return f"Check that cluster.python runs where the ranks do, and can read hpsearch's folder. {logs}"
+        return f"Check that cluster.python exists on the nodes, and can read hpsearch's folder. {logs}"
     if any(report.error.startswith(_BROKEN_IMPORTS) for report in reports):
         return f"Install torch again, in the Python that the ranks use. {logs}"
     if on_gpus and not all(report.gpu_name for report in reports):
         return f"Check that the job is given GPUs, and that the driver is new enough for this torch. {logs}"
-    backend, more = ("NCCL", ", and set NCCL_DEBUG=INFO there to see more") if on_gpus else ("GLOO", "")
+    backend, more = ("NCCL", ". For details, set cluster.environment.NCCL_DEBUG=INFO") if on_gpus else ("GLOO", "")
     if site.is_here:
         return f"Check the variables whose names start with {backend}_, here and in cluster.environment{more}. {logs}"
-    return f"Name an interface that joins the nodes in cluster.environment.{backend}_SOCKET_IFNAME{more}. {logs}"
+    return f"Set cluster.environment.{backend}_SOCKET_IFNAME to an interface that connects the nodes{more}. {logs}"

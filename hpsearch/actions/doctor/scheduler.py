@@ -1,4 +1,4 @@
-"""Whether the scheduler accepts a trial's job at its full size. Nothing is submitted."""
+"""Checks that the scheduler accepts a trial's job at its full size. Nothing is submitted."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from hpsearch.actions.doctor.site import Site
 from hpsearch.backends.launch import Ending, Launch, Launcher, SilenceError, Watcher
 from hpsearch.backends.registry import BACKENDS, USUAL_BACKEND
-from hpsearch.core.errors import SchedulerError
+from hpsearch.core.errors import HpsearchError
 from hpsearch.core.layout import Layout
 from hpsearch.core.trial import Order, Outcome, Source, Status
 from hpsearch.report.doctor import Finding, Verdict
@@ -18,7 +18,7 @@ _CHECK = "Scheduler"
 
 @dataclass
 class _DryRun:
-    """A launcher that only asks, and its observer. So the job is asked about just as a trial would submit it."""
+    """Acts as both launcher and observer, so that the scheduler is asked about exactly the job that a trial submits."""
 
     launcher: Launcher
     answer: str = ""
@@ -41,7 +41,7 @@ class _DryRun:
 
 
 def check_scheduler(site: Site) -> Finding:
-    """Raises SilenceError if it does not answer."""
+    """Raises SilenceError if the scheduler does not answer."""
     testbed, hardware, folder = site.testbed, site.workload.job.hardware, site.folder / "job"
     if site.is_here and (chosen := testbed.backend).is_remote:
         return Finding(Verdict.FAULT, _CHECK, f"{chosen.client} is not on the PATH", chosen.advice.no_client)
@@ -58,12 +58,13 @@ def check_scheduler(site: Site) -> Finding:
     if not testbed.trainer.runs_our_code:
         launch = replace(launch, module="", script=folder / "run.sh")
     try:
-        with backend.launcher(site.local, lambda news: None) as launcher:
+        backend.check(hardware)
+        with backend.launcher(site.local, lambda message: None) as launcher:
             dry_run = _DryRun(launcher)
             Attempts(dry_run, backend.cluster).run(Order(Layout(stage_layers=())), launch, {}, lambda: dry_run)
     except SilenceError:
         raise
-    except (SchedulerError, OSError) as error:
+    except (HpsearchError, OSError) as error:
         return Finding(Verdict.FAULT, _CHECK, str(error), backend.advice.refused)
     if site.is_here and (usual := BACKENDS[USUAL_BACKEND].name) in testbed.machine.backends:
         hint = f"{usual} is installed: to check it, add cluster={USUAL_BACKEND}"

@@ -1,4 +1,4 @@
-"""The small part of the user's hardware on which the doctor's launches run, and how long they may take."""
+"""Chooses the small part of the user's hardware on which the doctor's checks run, and limits their time."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,9 +16,9 @@ from hpsearch.search.testbed import Testbed
 from hpsearch.workloads.pretrain import Pretrain
 
 _RUN_SECONDS = 90  # for each launch
-_WAIT_SECONDS = 45  # for it to start; twice that where an image must be pulled
+_WAIT_SECONDS = 45  # for a launch to start; twice as long if an image must be pulled
 _MOST_NODES = 2  # enough to use the network
-_CPU_RANKS = 2  # likewise, to all-reduce
+_CPU_RANKS = 2  # enough for an all-reduce
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Site:
     testbed: Testbed
     folder: Path
     local: Launcher
-    ranks_fail: bool = False  # so that later checks do without as many as they can, and show their own faults
+    ranks_fail: bool = False  # if so, later checks use as few ranks as possible, so that they show their own faults
 
     @property
     def is_here(self) -> bool:
@@ -63,7 +63,7 @@ class Site:
 
     @cached_property
     def hardware(self) -> Hardware:
-        """Where this machine lacks the job's devices, its own stand in."""
+        """The hardware for the checks. If they run here and the job's GPUs are absent, local devices are used."""
         machine, wanted = self.testbed.machine, self.workload.job.hardware
         device, gpus = wanted.device, wanted.gpus_per_node
         nodes = 1 if self.is_here else min(wanted.num_nodes, _MOST_NODES, self.backend.most_nodes or _MOST_NODES)
@@ -89,5 +89,5 @@ class Site:
         wait = max(
             _WAIT_SECONDS * (2 if self.backend.cluster.container else 1), self.testbed.settings.stall_seconds or 0
         )
-        with self.backend.launcher(self.local, lambda news: None) as launcher:
+        with self.backend.launcher(self.local, lambda message: None) as launcher:
             yield BriefLauncher(launcher, wait)

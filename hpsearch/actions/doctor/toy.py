@@ -1,4 +1,4 @@
-"""A job that is like the user's, but small enough to take its steps at once, and the plainest layout for it."""
+"""Builds a job that is like the user's but small enough to take its steps in seconds, with the simplest layout."""
 
 import math
 from collections.abc import Iterator
@@ -20,17 +20,17 @@ from hpsearch.workloads.pretrain import Pretrain
 
 _WIDTH, _HEADS, _LAYERS, _VOCABULARY, _LENGTH = 256, 8, 2, 1024, 128
 _MICRO_BATCHES = 2
-_SMALL_STEP = 2**35  # parameters x tokens that one CPU core takes a few seconds over
+_SMALL_STEP = 2**35  # a step of this many parameters x tokens takes one CPU core a few seconds
 
 
 def small_job(workload: Pretrain, trainer: Trainer, hardware: Hardware) -> tuple[Job, Layout] | str:
-    """The first that the trainer takes and that fits, or else why the last does not."""
+    """Returns the first small job that the trainer accepts and that fits, or else why the last one was rejected."""
     space, why_not = _space(workload.space, trainer), ""
     for job in _jobs(workload, trainer, hardware, min(space["mbs"] or (1,))):
         if refusal := _refusal(trainer, job):
             why_not = refusal
         elif fitting := (plan := replace(workload, job=job, space=space).plan).fitting:
-            return job, min((row.layout for row in fitting), key=_intricacy)
+            return job, min((row.layout for row in fitting), key=_complexity)
         else:
             why_not = cause_of_no_fit(plan)
     return why_not
@@ -54,7 +54,7 @@ def _jobs(workload: Pretrain, trainer: Trainer, hardware: Hardware, mbs: int) ->
     if not trainer.runs_our_code:
         yield from (replace(job, model=shape) for shape in [*_stand_ins(trainer, model), model])
         return
-    if model.inspected:  # which cannot be reshaped
+    if model.inspected:  # a model that was inspected from its code cannot be reshaped
         model = Llama.usual_shapes()[0].with_length(model.seq_length).build()
         job = replace(job, finetuning=job.finetuning and replace(job.finetuning, lora_targets=()))
     model = shape_of(model).with_layers(min(model.num_layers, _LAYERS)).build()
@@ -62,7 +62,7 @@ def _jobs(workload: Pretrain, trainer: Trainer, hardware: Hardware, mbs: int) ->
 
 
 def _stand_ins(trainer: Trainer, model: Model) -> list[Model]:
-    """For the user's trainer. Their command may count on the model's depth and vocabulary, so those stay."""
+    """Returns small models for the user's trainer. They keep the depth and vocabulary, which its command may need."""
     own = trainer.small_models(model)
     return own if own is not None else [] if model.inspected else [_narrow(model)]
 
@@ -71,7 +71,9 @@ def _narrow(model: Model) -> Model:
     if model.hidden_size <= _WIDTH:
         return model
     is_grouped = model.num_kv_heads < model.num_heads
-    inner = max(8 * _WIDTH // max(model.num_experts, 8), 16) if model.num_experts else 2 * _WIDTH  # many are thin
+    inner = (
+        max(8 * _WIDTH // max(model.num_experts, 8), 16) if model.num_experts else 2 * _WIDTH
+    )  # more experts, narrower
     return model.reshaped(
         hidden_size=_WIDTH,
         **shape_of(model).widths_for(_WIDTH) | {"ffn_hidden_size": inner},
@@ -96,7 +98,7 @@ def _brief(finetuning: Finetuning, batch: int) -> Finetuning:
 
 
 def _space(space: Space, trainer: Trainer) -> Space:
-    """The sizes that are listed for a command may be all that it can run. Any other trainer takes the plainest."""
+    """A user's command may run only the sizes that they listed. Any other trainer gets the simplest settings."""
     if trainer.is_users_command:
         return space.listing(mbs=(min(space["mbs"] or (1,)),), rollout_chunk=None)
     return replace(space.on_auto(), memory_headroom=Space.memory_headroom).listing(vp=(1,), cp=(1,), mbs=(1,))
@@ -114,8 +116,8 @@ def _refusal(trainer: Trainer, job: Job) -> str | None:
     return None
 
 
-def _intricacy(layout: Layout) -> tuple[object, ...]:
-    """Layouts sort with their other knobs off first."""
+def _complexity(layout: Layout) -> tuple[object, ...]:
+    """Sorts simpler layouts first. The layout itself breaks ties, in favour of having its other knobs off."""
     split = layout.tp * layout.pp * layout.cp * layout.ep
     return (
         layout.offload,

@@ -1,4 +1,4 @@
-"""Whether the chosen trainer takes steps, and its log is understood."""
+"""Checks that the chosen trainer takes steps, and that hpsearch can read their times from its log."""
 
 import re
 from dataclasses import replace
@@ -28,11 +28,11 @@ def check_trainer(site: Site) -> Finding:
         if lack := site.testbed.why_no_program(site.workload.job):
             return Finding(Verdict.FAULT, _CHECK, f"{name} cannot be started: {lack}", _how_to_start(trainer))
         if trainer.needs_gpu and _is_kept_off_cpus(site):
-            fix = "Run the doctor where the GPUs are, or start it on CPU ranks all the same with trials.mode=full."
-            return Finding(Verdict.SKIPPED, _CHECK, f"{name}, as it is released, cannot train on a CPU", fix)
+            fix = "Run the doctor where the GPUs are, or set trials.mode=full to try the trainer on CPU ranks anyway."
+            return Finding(Verdict.SKIPPED, _CHECK, f"{name} cannot train on a CPU unless it has been patched", fix)
         if isinstance(small := small_job(site.workload, trainer, site.hardware), str):
             fix = "Run a search with limit_search_runs=1, or the doctor with a smaller search_config."
-            return Finding(Verdict.SKIPPED, _CHECK, f"{name} has no job that runs on {site.place}. {small}", fix)
+            return Finding(Verdict.SKIPPED, _CHECK, f"no small test job for {name} runs on {site.place}. {small}", fix)
         job, layout = small
         outcome = _take_steps(site, job, layout)
     except NotStartedError:
@@ -54,7 +54,7 @@ def _take_steps(site: Site, job: Job, layout: Layout) -> Outcome:
     with site.launcher() as launcher:
         engine = engine_for(job, testbed, Source.MEASURED, launcher, site.folder / "cache")
         outcome = engine.run(Order(layout), None, site.folder / "trainer")
-    if outcome.time_limit and launcher.latest:  # its message names a limit that is not the doctor's
+    if outcome.time_limit and launcher.latest:  # the usual message names max_minutes_per_run, which is not used here
         words = outcomes.last_words(launcher.latest, 0)
         return replace(outcome, message=f"too few steps were seen in {site.run_seconds:g} s. {words}")
     return outcome
@@ -69,8 +69,8 @@ def _judged(site: Site, outcome: Outcome, name: str, job: str) -> Finding:
         return Finding(Verdict.OK, _CHECK, f"{name} took steps of {job}. Its {read} read")
     if unsettled := re.match(rf"{outcomes.UNSETTLED} after (\d+)", outcome.message):
         if (steps := int(unsettled[1])) < _STEPS:
-            text = f"{name} was read, but reported only {counted(steps, 'step')} of the {_STEPS} that it was asked for"
-            return Finding(Verdict.WARNING, _CHECK, text, "A trial needs at least three. Have it report every step.")
+            text = f"{name} printed times for only {counted(steps, 'step')} of the {_STEPS} that it was asked to run"
+            return Finding(Verdict.WARNING, _CHECK, text, "Have it log every step. A trial needs at least three.")
         return Finding(Verdict.OK, _CHECK, f"{name} took steps of {job}. Its step times were read, but did not settle")
     text = f"{name} failed on {job}: {outcome.message}"
     if is_external and site.hardware.device.kind != real.device.kind and _WANTS_A_GPU.search(outcome.message):
@@ -87,7 +87,7 @@ def _fix(site: Site, outcome: Outcome) -> str:
     if not trainer.is_users_command:
         pattern = "If it did take steps, set engine.step_time_pattern to what it prints."
     if outcome.status is Status.TIMEOUT:
-        return "If it is only slow to start, set trials.stall_seconds=600." + f" {pattern}" * (
+        return "If the trainer is only slow to start, set trials.stall_seconds=600." + f" {pattern}" * (
             not trainer.runs_our_code
         )
     if outcome.status is Status.HOST_OOM:
@@ -105,5 +105,5 @@ def _how_to_start(trainer: Trainer) -> str:
     if trainer.is_users_command:
         return "Correct engine.command, or the environment that it runs in."
     if not trainer.runs_our_code:
-        return "Install it or name its checkout with engine.path, and check production.command and engine.version."
-    return "Correct any fault above. Check that the Python of the ranks has hpsearch's dependencies."
+        return "Install the trainer or set engine.path to its checkout. Check production.command and engine.version."
+    return "Correct any fault above. Check that the ranks' Python has hpsearch's dependencies."

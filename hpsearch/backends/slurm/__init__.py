@@ -1,4 +1,4 @@
-"""Slurm: a launch is an sbatch job, or an srun step inside an allocation. It needs no accounting."""
+"""Runs each trial on Slurm, as an sbatch job or as an srun step inside an allocation. It does not need sacct."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,6 +13,7 @@ from hpsearch.backends.slurm.cluster import SlurmCluster, SlurmKeys, with_option
 from hpsearch.backends.slurm.scripts import WITHOUT_SEGMENTS, production_script
 from hpsearch.backends.slurm.steps import StepLauncher
 from hpsearch.core.cluster import Cluster
+from hpsearch.core.errors import SchedulerError
 from hpsearch.core.hardware import Hardware
 
 _NO_BEARING_ON_SPEED = ("--account", "--qos", "--reservation", "--mail", "--comment", "--nice")
@@ -27,25 +28,29 @@ class Slurm(Backend):
     Keys = SlurmKeys
     production_file = "train.sbatch"
     advice = Advice(
-        no_client="Run hpsearch on a login node, or load Slurm's module. For this machine, set cluster=local.",
+        no_client="Run hpsearch on a login node, or load Slurm's module. To run here, set cluster=local.",
         no_answer="Run `scontrol ping`, and show its answer to the cluster's administrators.",
-        refused="Change those keys to what `sinfo` shows the cluster to have.",
+        refused="Set those keys to a partition, size and time limit that `sinfo` shows.",
         long_wait="Run the doctor inside salloc, or let it wait longer with trials.stall_seconds=600.",
-        one_kind_of_gpu="Choose one kind with cluster.partition, cluster.constraint or "
+        one_kind_of_gpu="Choose one kind of GPU with cluster.partition, cluster.constraint or "
         "cluster.sbatch_args=[--gres=gpu:TYPE:COUNT]",
         whole_gpus="Ask for whole GPUs, with cluster.partition or cluster.sbatch_args.",
-        host_memory="Give the job more of the host's memory, with cluster.mem.",
+        host_memory="Give the job more host memory with cluster.mem.",
     )
 
     @classmethod
     def configured(cls, cluster: Cluster, keys: Any, nodes: int, is_chosen: bool, notes: list[str]) -> Self:
         allocated = survey.allocated_nodes()
         if keys.gpus_per_task:
-            notes.append("gpus_per_task is asked for as GPUs per node, since every rank must see all of its node's.")
+            notes.append(
+                "gpus_per_task is requested as GPUs per node, because every rank must see all of its node's GPUs."
+            )
         if is_chosen and cluster.max_jobs > 1 and not keys.exclusive:
             notes.append("Without cluster.exclusive, trials may share a node and disturb each other's timings.")
         if is_chosen and 0 < allocated < nodes:
-            notes.append(f"This allocation has {allocated} of the {nodes} nodes, so trials are submitted as jobs.")
+            notes.append(
+                f"This allocation has {allocated} of the {nodes} nodes needed, so trials are submitted as jobs."
+            )
         return cls(with_options(cluster, keys, in_allocation=allocated >= nodes), keys)
 
     def launcher(self, local: Launcher, tell: Callable[[str], None]) -> AbstractContextManager[Launcher]:
@@ -79,12 +84,17 @@ class Slurm(Backend):
     def problem_with(self, hardware: Hardware, folder: Path) -> str | None:
         asked = self.cluster.gpus_per_node
         if hardware.device.kind == "cuda" and 0 < (asked or 0) < hardware.gpus_per_node:
-            return f"cluster.gpus_per_node={asked} is not allowed: the job uses {hardware.gpus_per_node}."
+            return f"cluster.gpus_per_node={asked} is not allowed: the job uses {hardware.gpus_per_node} GPUs a node."
         if isinstance(size := self.cluster.racks.segment, int) and hardware.num_nodes % size:
             return f"cluster.segment={size} is not allowed: it must divide num_nodes={hardware.num_nodes}."
         if odd := set("%\\\n") & set(str(folder.absolute())):
             return f"Slurm would misread the {odd.pop()!r} in {folder.absolute()}. Set another base_results_dir."
         return None
+
+    def check(self, hardware: Hardware) -> None:
+        if self.submits_jobs and (refusal := survey.wrong_name(self.cluster)):
+            asked = " ".join(self.cluster.sbatch_options)
+            raise SchedulerError(f"Slurm refused a job: {refusal}\nIt asked for {asked}, from the keys under cluster.")
 
     def place(self, hardware: Hardware, is_asked: bool, notes: list[str]) -> None:
         cluster, nodes, planned = self.cluster, hardware.num_nodes, hardware.nodes_per_domain
@@ -93,11 +103,11 @@ class Slurm(Backend):
             return
         if isinstance(size, int) and size % planned:
             notes.append(
-                f"Warning: cluster.segment={size} does not keep together the {planned} nodes that the plan takes of a "
-                f"rack. To plan for it: hardware.domain_size={size * hardware.gpus_per_node}."
+                f"Warning: cluster.segment={size} does not ensure that {planned} nodes share a rack, as the plan "
+                f"assumes. To plan for that segment, set hardware.domain_size={size * hardware.gpus_per_node}."
             )
         if cluster.in_allocation:
-            notes.append(f"Trials get this allocation's nodes, so it should have been made with --segment={planned}.")
+            notes.append(f"Trials use this allocation's nodes. The plan assumes that it has --segment={planned}.")
         options = [f"--nodes={nodes}", *cluster.racks.options(nodes), *cluster.sbatch_options]
         if is_asked and size == "auto" and racks.refuses_segments(options):
             cluster.racks.has_segments = False
@@ -115,12 +125,12 @@ class Slurm(Backend):
         return super().no_gpu_found + where
 
     def for_short_checks(self) -> Self:
-        """Any allocation is large enough for them."""
+        """The doctor's checks are small enough to run inside any allocation."""
         return super().for_short_checks().with_cluster(in_allocation=survey.allocated_nodes() > 0)
 
     @classmethod
     def left_over(cls, logs: Path) -> list[Path]:
-        return jobs.left_over(logs)
+        return cls._folders_with(jobs.NAME_FILE, logs)
 
     @classmethod
     def cancel_left_over(cls, folder: Path) -> bool:
@@ -132,5 +142,5 @@ class Slurm(Backend):
         cluster = replace(self.cluster, racks=replace(self.cluster.racks, hardware=run.hardware))
         remarks = f"{runs} It passes its arguments on.{limit}"
         if placed := [one for one in cluster.racks.options(run.hardware.num_nodes) if one.startswith("--segment")]:
-            remarks += f" {placed[0]} asks for so many nodes of each rack. {WITHOUT_SEGMENTS}"
+            remarks += f" {placed[0]} keeps that many nodes together in each rack. {WITHOUT_SEGMENTS}"
         return ProductionScript(production_script(cluster, run), ("sbatch",), remarks)

@@ -29,7 +29,7 @@ class SlurmKeys(Section):
     exclusive: bool | None = True  # another job on the node would disturb the timings
     mem: HeaderWord | None = None
     gpus_per_node: _Count | AnyCase[Literal["auto"]] | None = "auto"  # None on a cluster that does not schedule GPUs
-    cpus_per_gpu: Size = 4  # to ask for, where a job is not exclusive
+    cpus_per_gpu: Size = 4  # requested when a job is not exclusive
     gpus_per_task: _Count | None = None
     segment: Size | AnyCase[Literal["auto"]] | None = "auto"  # nodes to ask for in each rack
     sbatch_args: Texts = ()
@@ -38,11 +38,11 @@ class SlurmKeys(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class SlurmCluster(Cluster):
-    in_allocation: bool = False  # hpsearch runs inside one that can hold the job
+    in_allocation: bool = False  # hpsearch runs inside an allocation that is large enough for the job
     sbatch_options: tuple[str, ...] = ()  # each is one word, and safe in a header
     srun_options: tuple[str, ...] = ()
-    gpus_per_node: int | None = None  # to ask for; None is as many as are used, and 0 leaves GPUs unmentioned
-    cpus_per_gpu: int | None = None  # to ask for; None where a job has whole nodes
+    gpus_per_node: int | None = None  # to request; None requests as many as the job uses, and 0 requests none
+    cpus_per_gpu: int | None = None  # to request; None if a job gets whole nodes
     racks: Racks = field(default_factory=Racks, compare=False)
 
 
@@ -93,5 +93,5 @@ def _split(arguments: Iterable[object]) -> list[str]:
 def _checked(key: str, options: Iterable[str]) -> tuple[str, ...]:
     options = tuple(options)
     if taken := [option for option in options if _OURS_TO_SET.fullmatch(option)]:
-        raise InputError(f"cluster.{key} has {taken[0]}, which is not allowed: hpsearch sets that from the job.")
+        raise InputError(f"cluster.{key} has {taken[0]}, which is not allowed: hpsearch sets that option itself.")
     return options

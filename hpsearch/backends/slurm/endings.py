@@ -1,4 +1,4 @@
-"""Why a job or a step ended, from Slurm's state for it and from what Slurm wrote in its log."""
+"""Works out why a job or a step ended, from its state in Slurm and from what Slurm wrote in its log."""
 
 import re
 import signal
@@ -11,7 +11,7 @@ from hpsearch.backends.slurm.scripts import EXIT_FILE, JOB_LOG, NEW_ATTEMPT, STA
 from hpsearch.core.errors import SchedulerError
 from hpsearch.core.files import tail
 
-# A state, the words that mean the same in a log, and the ending. The first that applies is the cause.
+# Each row has a job state, the equivalent text in a log, and the ending. The first row that matches is the cause.
 _CAUSES = (
     ("NODE_FAIL|BOOT_FAIL", "DUE TO NODE FAILURE|Node failure on", Ending("lost", detail="a node failed")),
     ("PREEMPTED", "DUE TO PREEMPTION|DUE TO JOB REQUEUE", Ending("lost", detail="it was preempted")),
@@ -24,7 +24,7 @@ _SIGNALS = {signal.strsignal(number): int(number) for number in signal.Signals}
 
 
 def is_overdue(launch: Launch, start: float) -> bool:
-    """Whether it has waited as long as it may, by the monotonic clock, and no task has started."""
+    """Returns whether the launch has used up its `wait_seconds` since `start`, a monotonic time, without starting."""
     is_late = launch.wait_seconds is not None and time.monotonic() - start > launch.wait_seconds
     return is_late and not (launch.folder / STARTED_FILE).exists()
 

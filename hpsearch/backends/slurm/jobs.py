@@ -1,4 +1,4 @@
-"""From a login node: each launch is an sbatch job, which goes on if the controller is killed."""
+"""From a login node, runs each launch as an sbatch job, which keeps running if the controller is killed."""
 
 import os
 import re
@@ -9,20 +9,21 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
 
 from hpsearch.backends.launch import STOP_FILE, Ending, Launch, Watcher
+from hpsearch.backends.patience import Answer, RefusalError, patiently
 from hpsearch.backends.slurm import client
-from hpsearch.backends.slurm.client import Answer, JobState, RefusalError, patiently
+from hpsearch.backends.slurm.client import JobState
 from hpsearch.backends.slurm.cluster import SlurmCluster
 from hpsearch.backends.slurm.endings import is_overdue, not_started, read_ending
 from hpsearch.backends.slurm.scripts import EXIT_FILE, JOB_SCRIPT, write_trial_scripts
+from hpsearch.backends.submitter import Submitter
 from hpsearch.backends.watchdog import Watchdog
 from hpsearch.core.errors import SchedulerError
 from hpsearch.core.files import tail, write_atomically
 from hpsearch.core.units import counted, in_seconds
 
-_NAME_FILE = "job_name"  # is there from before the job is submitted until its end has been seen
+NAME_FILE = "job_name"  # this file exists from before the job is submitted until its end has been seen
 _ENDED = {"COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "DEADLINE", "OUT_OF_MEMORY", "BOOT_FAIL"}
 _MAY_BE_REQUEUED = {"PREEMPTED", "NODE_FAIL"}
 _NEVER_STARTS = re.compile(r"Partition(TimeLimit|Config)|BadConstraints|Invalid(Account|QOS)|.*PerJob.*|.*NotAllowed")
@@ -31,17 +32,12 @@ _WATCH_SECONDS = 0.2
 _FILE_SYSTEM_LAG_SECONDS = 60  # NFS can take this long to show what another machine wrote
 
 
-def left_over(logs: Path) -> list[Path]:
-    """The folders, under this one, of jobs whose end nobody has seen."""
-    return sorted(path.parent for depth in ("*", "*/run*") for path in logs.glob(f"{depth}/{_NAME_FILE}"))
-
-
 def cancel_left_over(folder: Path) -> bool:
     """Cancels the job that a killed controller left in this folder, if it left one."""
-    if not (name := tail(folder / _NAME_FILE)):
+    if not (name := tail(folder / NAME_FILE)):
         return False
     client.cancel(name)
-    (folder / _NAME_FILE).unlink(missing_ok=True)
+    (folder / NAME_FILE).unlink(missing_ok=True)
     return True
 
 
@@ -69,24 +65,16 @@ def _beyond_limits(partition: str, script: Path) -> str | None:
     return None
 
 
-class JobLauncher:
+class JobLauncher(Submitter):
     def __init__(self, cluster: SlurmCluster, tell: Callable[[str], None]) -> None:
-        self._cluster, self._tell = cluster, tell
-        self._closing, self._submitting = threading.Event(), threading.Lock()
-        self._live: set[Path] = set()
+        super().__init__(threading.Event(), tell)
+        self._cluster = cluster
 
-    def __enter__(self) -> Self:
-        return self
+    def _withdraw(self, folder: Path) -> None:
+        cancel_left_over(folder)
 
-    def __exit__(self, *exception: object) -> None:
-        """Cancels the jobs that it has submitted or rejoined, and no others."""
-        self._closing.set()
-        with self._submitting:
-            for folder in list(self._live):
-                try:
-                    cancel_left_over(folder)
-                except SchedulerError as error:
-                    self._tell(f"Could not cancel a job ({error}). Run: scancel --name={tail(folder / _NAME_FILE)}")
+    def _how_to_withdraw(self, folder: Path) -> str:
+        return f"Run: scancel --name={tail(folder / NAME_FILE)}"
 
     def admit(self, launch: Launch) -> str:
         name = f"{self._cluster.job_name_prefix}test"
@@ -103,18 +91,18 @@ class JobLauncher:
         return f"Slurm {version} accepts a trial's job on {counted(launch.nodes, 'node')}{where}"
 
     def can_rejoin(self, folder: Path) -> bool:
-        return (folder / _NAME_FILE).exists()
+        return (folder / NAME_FILE).exists()
 
     def run(self, launch: Launch, watcher: Watcher | None = None) -> Ending:
         folder = launch.folder
         self._live.add(folder)
-        name = tail(folder / _NAME_FILE)
+        name = tail(folder / NAME_FILE)
         if name and ((folder / EXIT_FILE).exists() or self._find(name)):
             self._tell(f"Rejoined the job {name}.")
         else:
             name = self._submit(launch)
         ending = self._follow(name, launch, watcher)
-        (folder / _NAME_FILE).unlink(missing_ok=True)
+        (folder / NAME_FILE).unlink(missing_ok=True)
         self._live.discard(folder)
         return ending
 
@@ -124,18 +112,18 @@ class JobLauncher:
         write_trial_scripts(self._cluster, launch, name)
 
         def submit() -> None:
-            if tail(launch.folder / _NAME_FILE) == name and client.find_job(name):
-                return  # it was an answer that got lost, and not the job
+            if tail(launch.folder / NAME_FILE) == name and client.find_job(name):
+                return  # the job was submitted, and only sbatch's answer was lost
             with self._submitting:
                 if self._closing.is_set():
                     raise RuntimeError("the launcher is closed")
-                write_atomically(launch.folder / _NAME_FILE, name)
+                write_atomically(launch.folder / NAME_FILE, name)
                 self._sbatch(launch, name)
 
         try:
             self._patiently(submit)
         except RefusalError as error:
-            (launch.folder / _NAME_FILE).unlink(missing_ok=True)
+            (launch.folder / NAME_FILE).unlink(missing_ok=True)
             raise SchedulerError(f"Slurm refused a job: {error}\n{_what_was_asked(launch)}") from None
         return name
 
@@ -170,9 +158,9 @@ class JobLauncher:
             earlier, job = job, self._find(name)
             seconds = max(seconds, job.seconds if job else 0)
             if job and (job.state != "RUNNING" or job.restarts != earlier.restarts):
-                watchdog = None  # time that it waits, is suspended or spent on a lost attempt is not the trial's
+                watchdog = None  # time spent pending, suspended or on a lost attempt does not count against the trial
             if job and job.state == earlier.state in _MAY_BE_REQUEUED:
-                self._cancel(name)  # it was not, and must not be once another takes its place
+                self._cancel(name)  # Slurm has not requeued it, and must not do so after we have submitted a new job
                 break
         if job and job.state in ("COMPLETED", "FAILED") and not verdict:
             self._await(launch.folder / EXIT_FILE)
@@ -180,7 +168,7 @@ class JobLauncher:
         return replace(ending, seconds=max(seconds, job.seconds if job else 0))
 
     def _watch(self, launch: Launch, watcher: Watcher | None, watchdog: Watchdog) -> Ending | None:
-        """Looks at files, which cost the scheduler nothing, until it is time to ask it again."""
+        """Watches the trial's files, which puts no load on Slurm, until it is time to poll Slurm again."""
         until = time.monotonic() + self._cluster.poll_seconds
         while not self._closing.wait(_WATCH_SECONDS) and time.monotonic() < until:
             if (launch.folder / EXIT_FILE).exists():
@@ -196,7 +184,7 @@ class JobLauncher:
         until = time.monotonic() + _FILE_SYSTEM_LAG_SECONDS
         while not path.exists() and time.monotonic() < until and not self._closing.wait(_WATCH_SECONDS):
             with suppress(OSError):
-                list(path.parent.iterdir())  # which makes an NFS client look again
+                list(path.parent.iterdir())  # listing the folder refreshes an NFS client's cache
 
     def _find(self, name: str) -> JobState | None:
         return self._patiently(lambda: client.find_job(name))
@@ -205,4 +193,4 @@ class JobLauncher:
         self._patiently(lambda: client.cancel(name))
 
     def _patiently(self, ask: Callable[[], Answer]) -> Answer:
-        return patiently(ask, self._closing, self._cluster.patience_seconds)
+        return patiently(ask, self._closing, self._cluster.patience_seconds, "Slurm")

@@ -1,25 +1,26 @@
-"""Asks Slurm for nodes that fast links join, as the plan assumes."""
+"""Asks Slurm for nodes in the same NVLink rack, as the plan assumes."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from hpsearch.backends.slurm.client import RefusalError, call
+from hpsearch.backends.patience import RefusalError
+from hpsearch.backends.slurm.client import call
 from hpsearch.core.errors import SchedulerError
 from hpsearch.core.hardware import Hardware
 
 
 @dataclass
 class Racks:
-    """A backend is configured before the card is known, so its last two fields are set later."""
+    """A backend is configured before the GPU is known, so the last two fields are set later."""
 
-    segment: int | Literal["auto"] | None = "auto"  # as the key says
+    segment: int | Literal["auto"] | None = "auto"  # the value of cluster.segment
     hardware: Hardware | None = None
-    has_segments: bool = True  # as far as is known
+    has_segments: bool = True  # until Slurm refuses --segment
 
     def options(self, nodes: int) -> list[str]:
-        """For sbatch. Some jobs of a search have fewer nodes than it has, and a segment must divide them."""
+        """Returns sbatch's options. A segment must divide the node count, which is smaller for some trials."""
         if self.segment is None or nodes == 1:
             return []
         if self.segment != "auto":
@@ -31,7 +32,7 @@ class Racks:
 
 
 def refuses_segments(options: Sequence[str]) -> bool:
-    """A test submission queues nothing. Whatever else is wrong with it, a real one will say."""
+    """Asks with --test-only, which queues nothing. Any other problem is left for the real submission to report."""
     try:
         call("sbatch", "--test-only", *options, "--wrap=true")
     except RefusalError as error:

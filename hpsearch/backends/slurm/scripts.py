@@ -17,12 +17,12 @@ from hpsearch.core.protocol import HEARTBEAT_FILE
 
 JOB_SCRIPT = "job.sbatch"
 JOB_LOG = "slurm.log"
-EXIT_FILE = "exit_code"  # outlives Slurm's memory of the job
+EXIT_FILE = "exit_code"  # is still there after Slurm has forgotten the job
 STARTED_FILE = "started"  # a task got as far as our own code
 NEW_ATTEMPT = "hpsearch: starting"
 WITHOUT_SEGMENTS = "If your Slurm refuses --segment, delete that line, or search with cluster.segment=null."
 _TASK_SCRIPT = "task.sh"
-_PORTS = range(20000, 30000)  # below those that the kernel hands out
+_PORTS = range(20000, 30000)  # below the kernel's ephemeral ports
 _CHOOSES_CONTAINER = ("--container-image", "--container-name")
 _SPARE_MINUTES = 2  # our own watchdog should end a trial before Slurm's limit does
 
@@ -80,7 +80,7 @@ def job_script(
 
 
 def production_script(cluster: SlurmCluster, run: ProductionRun) -> str:
-    """It runs the launch file as that stands when the job first starts, so that a requeued job goes on as it began."""
+    """The script copies the launch folder when the job first starts, so that a requeued job runs the same files."""
     replaced = f"A later search has replaced {run.script}. Submit the new {run.launch.name}/train.sbatch."
     lines = [
         f"cd {quote(str(Path.cwd()))}",
@@ -163,7 +163,7 @@ def _task_script(cluster: SlurmCluster, launch: Launch) -> str:
 
 
 def _package_root(cluster: SlurmCluster, launch: Launch) -> Path:
-    """An installed hpsearch lies beside this Python's torch, which must not hide that of another Python."""
+    """Returns a folder for PYTHONPATH. Another Python gets a link to hpsearch alone, so that it keeps its own torch."""
     if cluster.python == sys.executable:
         return PACKAGE_ROOT
     link = launch.folder / "package" / "hpsearch"
@@ -174,12 +174,12 @@ def _package_root(cluster: SlurmCluster, launch: Launch) -> Path:
 
 
 def _with_container_env(cluster: SlurmCluster) -> list[str]:
-    """The user's options for srun. Under pyxis, an image's variables replace the job's unless an option names them."""
+    """Returns the user's srun options. With pyxis, the image's variables win unless --container-env names them."""
     options = list(cluster.srun_options)
     if not (cluster.container or any(option.startswith(_CHOOSES_CONTAINER) for option in options)):
         return options
     names, others, words = ["MASTER_ADDR", "MASTER_PORT", *cluster.environment, *cluster.secrets], [], iter(options)
-    for word in words:  # their own names join ours, since Slurm passes a repeated option on to the nodes only once
+    for word in words:  # the user's names are merged with ours, because Slurm passes on only one such option
         option, _, value = word.partition("=")
         if option == "--container-env":
             names += (value or next(words, "")).split(",")
@@ -189,7 +189,7 @@ def _with_container_env(cluster: SlurmCluster) -> list[str]:
 
 
 def _container(cluster: SlurmCluster, needs: Iterable[Path]) -> list[str]:
-    """In the words of pyxis, NVIDIA's plugin for Slurm."""
+    """Returns the srun options for pyxis, NVIDIA's container plugin for Slurm."""
     if not cluster.container:
         return []
     folders = dict.fromkeys(map(str, [Path.cwd(), *needs]))

@@ -1,4 +1,4 @@
-"""Inside an allocation: each launch is an srun step, which needs no place in the queue."""
+"""Inside an allocation, runs each launch as an srun step, which does not wait in the queue."""
 
 import os
 import time
@@ -31,7 +31,7 @@ class StepLauncher:
             cluster,
             setup=(*(f"unset {name}" for name in inherited), *cluster.setup),
             sbatch_options=(),
-            cpus_per_gpu=None,  # a step shares out all of the allocation's
+            cpus_per_gpu=None,  # a step divides all of the allocation's CPUs among its tasks
             srun_options=("--overlap", *cluster.srun_options),
         )
         self._local = local

@@ -1,4 +1,4 @@
-"""from_job and from_log: finds out whose script, config file or log it is, and has that trainer's reader read it."""
+"""Reads from_job and from_log: finds which trainer a script, config file or log is for, and calls its reader."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -21,12 +21,12 @@ from hpsearch.shell.launch import LaunchScript
 from hpsearch.shell.trace import Call
 from hpsearch.trainers.own_job import OwnJob
 
-# The first that knows a file reads it.
+# The first reader that recognises a file reads it.
 _READERS = (MegatronJob, TorchtitanJob, BridgeJob, NemoJob, AxolotlJob, LlamaFactoryJob, TrlJob, TrainerJob)
 
 
 def read_own_job(settings: Settings, typed: Collection[str]) -> OwnJob:
-    """`typed` has the keys of the command line, which win."""
+    """Reads the user's job. `typed` holds the keys that were given on the command line, which override the job's."""
     logs = {(path := Path(str(name)).expanduser()): _lines_of(path) for name in settings.from_log}
     asked = Asked(settings, typed, logs)
     if not settings.from_job:
@@ -56,7 +56,8 @@ def _of_a_config(path: Path, asked: Asked) -> Reader:
         return reader.of_config(document, asked)
     known = "Megatron-Bridge, NeMo, torchtitan, Axolotl, LLaMA-Factory or TRL"
     raise InputError(
-        f"{path} is no config of {known}. If it is DeepSpeed's or Accelerate's, give the file that names it."
+        f"{path} is not a config of {known}. If it is DeepSpeed's or Accelerate's, "
+        "give the script or config that names it."
     )
 
 
@@ -66,8 +67,8 @@ def _of_a_log(asked: Asked) -> Reader:
         if reader.log_start and any(reader.log_start in line for line in lines):
             return reader.of_log(reader.read_log(path, lines), asked)
     raise InputError(
-        f"from_log={path} is not the whole log of a run of Megatron-LM or torchtitan, which alone describe their job. "
-        "Add from_job."
+        f"from_log={path} is not the whole log of a run of Megatron-LM or torchtitan, and only those logs describe "
+        "their job. Add from_job with your script or config."
     )
 
 

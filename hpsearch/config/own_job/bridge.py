@@ -1,4 +1,4 @@
-"""A YAML file of Megatron-Bridge's: the run_config.yaml of a checkpoint, or overrides for a recipe."""
+"""Reads a Megatron-Bridge YAML file: the run_config.yaml of a checkpoint, or overrides for a recipe."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -68,7 +68,8 @@ class BridgeJob(McoreJob):
             raise self.refuse(lora[0], "Megatron-Bridge is searched only for training all weights")
         self.read_cluster(*(self.script.nodes_and_gpus if self.script else (None, None)))
         self.read_flags()
-        # Its trainer reads the user's settings from their overrides. It runs no trials, so Megatron-LM times them.
+        # The Bridge trainer reads the user's settings from overrides. It runs no trials, so Megatron-LM times the
+        # layouts.
         stated = [
             f"{key}={text}" for key, text in self.sources.values.items() if "." in key or key == "mixed_precision"
         ]
@@ -94,7 +95,7 @@ class BridgeJob(McoreJob):
         }
 
     def settings_for(self, run: Run) -> Mapping[str, object]:
-        """What its file leaves out is the recipe's, and not known. So a null is written too."""
+        """Nulls are written too, since a key that the file leaves out has the recipe's value, which is not known."""
         if run.is_baseline:
             return self.of_the_job(run.job)
         layers = self.sources.number("model.mtp_num_layers", least=0) or 0

@@ -1,4 +1,4 @@
-"""A trainer's config file, as values by dotted key, and edits of it that leave every other character as it is."""
+"""Reads a trainer's config file as values by dotted key, and edits it without touching any other character."""
 
 import json
 import re
@@ -17,15 +17,15 @@ from hpsearch.config.files import LARGEST_CONFIG, decoded
 from hpsearch.core.errors import InputError
 
 SUFFIXES = (".yaml", ".yml", ".json", ".toml")
-_MOST_VALUES = 100_000  # with aliases written out
+_MOST_VALUES = 100_000  # counted with aliases expanded
 _NULL = "tag:yaml.org,2002:null"
 
 
 class Verbatim(str):
-    """A value as the user typed it, which its file gives a type."""
+    """A value as the user typed it. The file's own format decides its type."""
 
 
-NULL = Verbatim("null")  # where leaving a key out would not say that
+NULL = Verbatim("null")  # an explicit null, for where leaving the key out would mean something else
 
 
 def read_document(path: Path) -> "Document":
@@ -34,7 +34,7 @@ def read_document(path: Path) -> "Document":
 
 
 def as_text(value: object) -> str:
-    """As `Document.values` has it."""
+    """Returns a value in the form that `Document.values` holds it."""
     if isinstance(value, list):
         return " ".join(map(as_text, value))
     return value if isinstance(value, str) else json.dumps(value)
@@ -47,22 +47,27 @@ class Document(ABC):
 
     @cached_property
     def values(self) -> dict[str, str]:
-        """Without those that are null. A list's items are parted by spaces."""
+        """The file's values by dotted key, without nulls. A list's items are separated by spaces."""
         return dict(_flattened(self._tree(), ""))
 
     def with_values(self, changes: Mapping[str, object]) -> Self:
-        """None removes a key. An edit stands only if it changes no other value, as it would through an alias."""
+        """Applies the changes.
+
+        None removes a key. An edit that changes another value, as through an alias, is refused.
+        """
         document = self
         for key, value in changes.items():
             edited = replace(document, text=document._with(key.split("."), value))
             kept = {name: text for name, text in document.values.items() if not f"{name}.".startswith(f"{key}.")}
             if edited.values != kept | dict(_flattened(value, key)):
-                raise InputError(f"no place was found in {self.path} where {key} can be changed and nothing else")
+                raise InputError(
+                    f"no place was found in {self.path} where {key} can be changed without changing anything else"
+                )
             document = edited
         return document
 
     def has(self, key: str) -> bool:
-        """Even if it is null."""
+        """Returns whether the key is present, even if it is null."""
         node: Any = self._tree()
         for name in key.split("."):
             if not isinstance(node, dict) or name not in node:
@@ -95,7 +100,7 @@ class Toml(Document):
 
 
 class Yaml(Document):
-    """Or JSON. Of two equal keys the last counts, as it does for the trainers."""
+    """A YAML or JSON file. Of two equal keys the last counts, as it does for the trainers."""
 
     @cached_property
     def _root(self) -> yaml.MappingNode:
@@ -133,7 +138,9 @@ class Yaml(Document):
         try:
             return built(self._root)
         except RecursionError:
-            raise InputError(f"{self.path} has more than {_MOST_VALUES:,} values, or holds itself.") from None
+            raise InputError(
+                f"{self.path} has more than {_MOST_VALUES:,} values, or an alias that contains itself."
+            ) from None
 
     def _with(self, path: list[str], value: object) -> str:
         text, parent = self.text, self._root
@@ -169,7 +176,10 @@ class Yaml(Document):
         return before + after[comma.end() :] if comma else before.rstrip().removesuffix(",") + after
 
     def _end_of(self, pair: tuple[yaml.Node, yaml.Node]) -> int:
-        """A block's own end lies beyond the comments that follow it, and an alias has the place of its anchor."""
+        """Finds where a value's text ends.
+
+        PyYAML ends a block after the comments below it, and puts an alias at its anchor.
+        """
         key, node = pair
         while (
             isinstance(node, yaml.CollectionNode)

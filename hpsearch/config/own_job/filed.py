@@ -1,4 +1,4 @@
-"""A job whose settings may lie in config files as well as in its command."""
+"""The base for jobs whose settings may be in config files as well as in the command."""
 
 import re
 from abc import abstractmethod
@@ -31,7 +31,7 @@ class FiledJob(Reader):
     syntax: ClassVar[Syntax]
     usual: ClassVar[Mapping[str, str]] = {}  # the trainer's defaults
     not_modelled: ClassVar[str]
-    beside: ClassVar[Sequence[str]] = ()  # where a new option goes in a script
+    beside: ClassVar[Sequence[str]] = ()  # in a script, a new option goes after the first of these
 
     def __init__(self, sources: Sources, asked: Asked) -> None:
         super().__init__(sources.path, sources.script, asked)
@@ -43,7 +43,7 @@ class FiledJob(Reader):
         self._warn_of_typed_keys()
         unknown = (word for name, words in options_in(sources.words, sources.syntax)[1:] if not name for word in words)
         self.notes += [
-            f"{text_of(word)} cannot be known without running {self.path}, and is taken to add nothing."
+            f"{text_of(word)} cannot be known without running {self.path}, and is assumed to add nothing."
             for word in unknown
             if not (is_known(word) or text_of(word).endswith(".py"))
         ]
@@ -55,7 +55,7 @@ class FiledJob(Reader):
             if (typed := getattr(getattr(config, section), name)) != self.keys[key]:
                 self.notes.append(
                     f"Warning: the search is for {name}={typed}, but {self.path} was read as {self.keys[key]}, and "
-                    "that is not changed in it. Row 1 holds only if your job has what the search is for."
+                    "hpsearch does not edit that setting. Row 1 holds only if you change it in your job too."
                 )
 
     @classmethod
@@ -70,16 +70,16 @@ class FiledJob(Reader):
     @classmethod
     @abstractmethod
     def with_config(cls, sources: Sources) -> Sources:
-        """With the config file that their command names, if it names one."""
+        """Returns the sources with the config file that the command names, if it names one."""
 
     @classmethod
     def command_for(cls, document: Document) -> list[str]:
-        """That starts it, where there is no script."""
+        """Returns the command that starts a config file which comes without a script."""
         return []
 
     @abstractmethod
     def read(self) -> None:
-        """Sets its keys, its recipe and its shape."""
+        """Sets the job's keys, recipe and model shape."""
 
     @property
     @abstractmethod
@@ -87,7 +87,7 @@ class FiledJob(Reader):
 
     @abstractmethod
     def settings_for(self, run: Run) -> Mapping[str, object]:
-        """By their keys. None stands for one that must not be written."""
+        """Returns the settings for a run, by key. None means that the key must not be written."""
 
     def read_shape(self) -> Transformer | None:
         return None
@@ -99,7 +99,7 @@ class FiledJob(Reader):
 
     @property
     def known_words(self) -> list[str]:
-        """Of its command, without the options that only a run could tell."""
+        """The words of the command, without the options whose values are known only at run time."""
         words = self.sources.words
         groups = (group for _, group in options_in(words, self.sources.syntax) if not all(map(is_known, group)))
         lost = {id(word[0]) for group in groups for word in group if not text_of(word).endswith(".py")}

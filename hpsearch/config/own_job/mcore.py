@@ -1,4 +1,4 @@
-"""A config of a trainer that is built on Megatron's core. It is read as the flags of Megatron-LM that say the same."""
+"""Reads the config of a trainer that is built on megatron-core, by translating it to Megatron-LM's flags."""
 
 import re
 from abc import abstractmethod
@@ -18,7 +18,7 @@ _INTERPOLATION = re.compile(r"\$\{([^${}]*)\}")
 _ARITHMETIC = {"multiply": int.__mul__, "sum": int.__add__, "divide_floor": int.__floordiv__}
 _DEEPEST = 20
 _OFF = ("false", "null", "none", "")
-# The keys under `model` that are named like their flags, and those that are not.
+# These keys under `model` are named like their flags. SHARED_FLAGS adds those that are not.
 _ALIKE = (
     "num_layers hidden_size ffn_hidden_size num_attention_heads num_query_groups kv_channels max_position_embeddings "
     "position_embedding_type rotary_base qk_layernorm moe_router_topk moe_ffn_hidden_size sequence_parallel "
@@ -35,14 +35,14 @@ class McoreJob(FiledJob):
 
     @abstractmethod
     def other_flags(self) -> Mapping[str, str | bool]:
-        """Those that no one key stands for."""
+        """Returns the flags that do not correspond to a single key."""
 
     @property
     def flags(self) -> dict[str, str]:
         sources = self.sources
         for key, flag in self.flag_names.items():
             if flag.endswith(("-size", "-layers", "-heads", "-length")) and flag != "moe-latent-size":
-                sources.number(key, least=0)  # for its error
+                sources.number(key, least=0)  # called only to raise on a bad number
         stated: dict[str, str | bool] = {
             flag: sources.text(key) for key, flag in self.flag_names.items() if key in sources.values
         }
@@ -57,11 +57,14 @@ class McoreJob(FiledJob):
         }
 
     def is_off(self, key: str) -> bool:
-        """In so many words."""
+        """Returns whether the key is explicitly false."""
         return self.sources.text(key).lower() == "false"
 
     def resolve(self) -> None:
-        """OmegaConf's interpolations, and the arithmetic that NeMo adds to them. What names no key stays as it is."""
+        """Resolves OmegaConf's interpolations, and the arithmetic that NeMo adds.
+
+        One that names no key stays as it is.
+        """
         values = self.sources.values
 
         def resolved(key: str, depth: int = 0) -> str:
@@ -114,7 +117,7 @@ class McoreJob(FiledJob):
         return layout_in(self.flags, job)
 
     def of_the_job(self, job: Job) -> dict[str, object]:
-        """Which a key of the command line may have changed."""
+        """Returns the global batch and the sequence length, which a key on the command line may have changed."""
         sizes = {"global-batch-size": job.global_batch_size, "seq-length": job.model.seq_length}
         return {
             key: sizes[flag] for key, flag in self.flag_names.items() if flag in sizes and key in self.sources.values

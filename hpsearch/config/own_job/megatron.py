@@ -1,9 +1,10 @@
-"""A launch script of Megatron-LM's, or its log."""
+"""Reads a Megatron-LM launch script, or its log."""
 
 import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -15,9 +16,12 @@ from hpsearch.config.vocabulary import vocabulary_size
 from hpsearch.core.errors import InputError
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
+from hpsearch.core.limits import MOST_PREDICTION_LAYERS
 from hpsearch.core.log import Log
 from hpsearch.core.recipe import Recipe
 from hpsearch.models.config_json import ConfigJson
+from hpsearch.models.llama import LlamaLike
+from hpsearch.models.sparse import Sparse
 from hpsearch.models.transformer import Transformer, shape_of
 from hpsearch.shell.edit import options_in, with_options
 from hpsearch.shell.launch import LaunchScript
@@ -55,8 +59,8 @@ class MegatronJob(Reader):
         self._script, where = script, f"{script.path}, line {script.line_of(script.call.at)}"
         if any(text.startswith("--deepspeed") for text in script.call.texts):
             raise InputError(
-                f"{where}: Megatron-DeepSpeed is not read, since its flags are not today's Megatron-LM's. "
-                "Search it with engine=command."
+                f"{where}: Megatron-DeepSpeed is not supported by from_job, since its flags differ from those of "
+                "current Megatron-LM. Search it with engine=command."
             )
         command, self._options = _command(script, self.logs, asked.train, self.notes)
         setup = self.read_cluster(*script.nodes_and_gpus, must_know=True)
@@ -111,7 +115,7 @@ class MegatronJob(Reader):
     def edited(self, run: Run, launch: Script, folder: Path | None) -> dict[Path, str]:
         script = on_nodes(self._script, run.job.hardware.num_nodes, run.job.hardware.gpus_per_node)
         theirs = dict(option_texts(split_command(self.recipe.command).arguments))
-        for name, words in options_in(script.call.words):  # which may follow from the number of nodes
+        for name, words in options_in(script.call.words):  # a value may depend on the number of nodes
             if name in theirs and all(map(is_known, words)):
                 theirs[name] = " ".join(map(text_of, words[1:]))
         ours = split_command([word for word in launch.words if word is not FURTHER_ARGUMENTS]).arguments
@@ -134,7 +138,15 @@ def layout_in(options: Options, job: Job) -> Layout:
 
 
 def _built(options: Options, vocab_size: int, path: Path) -> Transformer:
-    return read_known(ConfigJson(reading.model_config(options, vocab_size), f"The model of {path}"))
+    shape = read_known(ConfigJson(reading.model_config(options, vocab_size), f"The model of {path}"))
+    # Megatron gives any decoder these two, which its family's config.json may have no way to state.
+    shared = reading.number(options, "moe-shared-expert-intermediate-size", 0)
+    if isinstance(shape, Sparse) and shape.shared_width != shared:
+        shape = replace(shape, shared_ffn_size=shared)
+    further = reading.number(options, "mtp-num-layers", 0)
+    if further > MOST_PREDICTION_LAYERS:
+        raise InputError(f"--mtp-num-layers must be at most {MOST_PREDICTION_LAYERS}, and is {further}")
+    return replace(shape, mtp_layers=further) if isinstance(shape, LlamaLike) else shape
 
 
 def _tuned(options: Options, job: Job) -> OwnSettings:
@@ -152,7 +164,10 @@ def _changes(before: Mapping[str, str], ours: Sequence[str]) -> Mapping[str, Seq
 def _command(
     script: LaunchScript, logs: Sequence[Log], train: TrainSettings, notes: list[str]
 ) -> tuple[tuple[str, ...], dict[str, str]]:
-    """As a trial can run it, and its options. A value that only a run could tell comes from a key or from the log."""
+    """Returns the command in a form that a trial can run, and its options.
+
+    A value that is known only at run time comes from a key or from the log.
+    """
     words = script.command
     at = next(at for at, word in enumerate(words) if text_of(word).endswith(".py"))
     for word in (words[0], words[at]):
@@ -178,10 +193,10 @@ def _command(
         else:
             kept += texts[: option.index(vague)]
             notes.append(
-                f"{text_of(vague)} cannot be known without running {script.path}, and is taken to add nothing."
+                f"{text_of(vague)} cannot be known without running {script.path}, and is assumed to add nothing."
             )
     options = {**option_texts(tuple(kept)), **unknown}
-    if any(map(_TOKENIZER.fullmatch, unknown)):  # a trial's data need none
+    if any(map(_TOKENIZER.fullmatch, unknown)):  # a trial's mock data need no tokenizer
         kept = merge_options(kept, {}, _TOKENIZER.pattern)
     command = (*map(text_of, starter), text_of(words[at]), *kept)
     try:
@@ -189,13 +204,13 @@ def _command(
     except InputError:
         line = script.line_of(script.call.at)
         raise InputError(
-            f"{script.path}, line {line}: only srun and torchrun are read as starting the ranks."
+            f"{script.path}, line {line}: from_job supports only srun and torchrun as launchers."
         ) from None
     return command, options
 
 
 def _may_matter(word: Word) -> bool:
-    """Whether any of the arguments that it may stand for would reach a trial."""
+    """Returns whether any argument that an unknown word may stand for would reach a trial."""
     names = re.findall(r"(?<![\w-])--([\w-]+)", meaning(word))
     return not all(
         is_left_out_of_trials(name) or _TOKENIZER.fullmatch(name) or _OF_THE_DATA.fullmatch(name) for name in names
@@ -222,4 +237,8 @@ def _vocabulary(options: Mapping[str, str], logs: Sequence[Log], train: TrainSet
     tokenizer = options.get("vocab-file") or options.get("tokenizer-model") or ""
     if tokenizer and os.path.exists(tokenizer) and not tokenizer.endswith(".model"):  # noqa: PTH110 (it takes any text)
         return vocabulary_size("its tokenizer", tokenizer)
-    raise InputError("the size of its vocabulary cannot be told from here. Set vocab_size, or add from_log")
+    if tokenizer and options.get("tokenizer-type") == "HuggingFaceTokenizer":
+        with suppress(InputError):  # the hub may be out of reach, or the path may exist only on the nodes
+            return vocabulary_size("its tokenizer", tokenizer)
+    lack = f"its tokenizer, {tokenizer}, cannot be read here" if tokenizer else "it names no tokenizer"
+    raise InputError(f"{lack}, so the size of its vocabulary is unknown. Give hpsearch vocab_size=N, or add from_log")

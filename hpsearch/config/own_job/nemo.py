@@ -1,4 +1,4 @@
-"""A YAML file of NeMo 1 or of its launcher, or a script that starts NeMo's training script."""
+"""Reads a YAML file of NeMo 1 or of its launcher, or a script that starts NeMo's training script."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -52,7 +52,7 @@ class NemoJob(McoreJob):
 
     @classmethod
     def with_config(cls, sources: Sources) -> Sources:
-        """Hydra looks for it from the program's own folder."""
+        """Adds the config file, which Hydra looks for relative to the program's own folder."""
         program = next(text for text in map(text_of, sources.words) if text.endswith(_PROGRAM))
         folder, name = sources.text("config_path") or "conf", sources.text("config_name") or _USUAL_CONFIG
         return sources.with_file(str(Path(program).parent / folder / f"{name.removesuffix('.yaml')}.yaml"))
@@ -71,7 +71,7 @@ class NemoJob(McoreJob):
                 *self.known_words,
                 *(f"++{key}={sources.text(key)}" for key in [sources.first(_OPTIMIZER)] if key),
             ]
-        else:  # a file of the launcher's names keys that only the launcher has, so a trial is given its plain values
+        else:  # a launcher's file refers to keys that only the launcher has, so a trial gets just its plain values
             plain = {key: text for key, text in sources.values.items() if re.fullmatch(r"[\w./+-]+", text)}
             command = [
                 "python3",
@@ -95,12 +95,12 @@ class NemoJob(McoreJob):
         }
 
     def layout(self, job: Job) -> Layout:
-        """Its profile has no knob for the modules that are recomputed."""
+        """NeMo's profile has no knob for recomputing single modules."""
         return super().layout(job).but(recompute=0)
 
     @property
     def edits_files(self) -> bool:
-        """A script's config may build on others beside it, so its copy would not do."""
+        """A script's config may build on other files beside it, so a copy would not work and the command is edited."""
         return self.script is None
 
     def settings_for(self, run: Run) -> Mapping[str, object]:
@@ -120,7 +120,7 @@ class NemoJob(McoreJob):
             ]
         if self.sources.text(_OPTIMIZER) not in nemo.SHARDED_OPTIMIZERS and before != after:
             return [
-                "row 1 has the sharded optimizer, which cannot load the state of yours. Start from the weights alone, "
-                "with model.restore_from_path and a .nemo file."
+                "row 1 has the sharded optimizer, which cannot load your optimizer's state. Start from the weights "
+                "alone, with model.restore_from_path and a .nemo file."
             ]
         return []

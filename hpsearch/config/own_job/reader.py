@@ -29,7 +29,7 @@ _NAME_A_CARD = ("gres", "gpus-per-node", "gpus", "constraint", "partition")
 
 @dataclass(frozen=True)
 class Asked:
-    settings: Settings  # before the job's own keys are among them
+    settings: Settings  # as they are before the job's own keys are added
     typed: Collection[str]
     logs: Mapping[Path, list[str]]
 
@@ -50,15 +50,15 @@ class Asked:
         return self.size("gpus_per_node")
 
     def size(self, key: str) -> int | None:
-        """Of train_settings, if it was typed. A preset's is not the user's."""
+        """Returns a size in train_settings if the user typed it, and None if it comes from a preset."""
         size: int | None = getattr(self.train, key)
         return size if f"{TRAIN}{key}" in self.typed else None
 
 
 class Reader(OwnJob):
     name: ClassVar[str]
-    log_start: ClassVar[str] = ""  # words of a log that is enough alone
-    gpus: int | None = None  # in all, where its files or its log say
+    log_start: ClassVar[str] = ""  # text that marks a log which describes its job without from_job
+    gpus: int | None = None  # the total, if the job's files or its log state it
 
     def __init__(self, path: Path, script: LaunchScript | None, asked: Asked) -> None:
         self.path, self.script, self.asked, self.keys, self.notes = path, script, asked, {}, []
@@ -70,7 +70,7 @@ class Reader(OwnJob):
 
     @classmethod
     def knows(cls, keys: Collection[str]) -> bool:
-        """Whether a config file with these keys is its trainer's."""
+        """Returns whether a config file with these keys belongs to this reader's trainer."""
         return False
 
     @classmethod
@@ -87,7 +87,10 @@ class Reader(OwnJob):
 
     @classmethod
     def read_log(cls, path: Path, lines: list[str]) -> Log:
-        raise InputError(f"from_log is not allowed for {cls.name}, whose logs are not read. Use observations.")
+        raise InputError(
+            f"from_log is not allowed for {cls.name}, whose logs hpsearch cannot read. "
+            "Give your measurements in observations."
+        )
 
     def imply(self, section: str, **values: object) -> None:
         self.keys |= {f"{section}{key}": value for key, value in values.items() if value is not None}
@@ -95,22 +98,30 @@ class Reader(OwnJob):
     def name_what_is_not_modelled(self, settings: Sequence[str]) -> None:
         if settings:
             self.notes.append(
-                f"These bear on speed or memory, but only a log or a trial shows how: {', '.join(settings)}."
+                "These settings affect speed or memory, but only a log or a trial shows how much: "
+                f"{', '.join(settings)}."
             )
 
     def read_cluster(self, nodes: int | None, gpus: int | None, must_know: bool = False) -> tuple[str, ...]:
-        """From what its settings say of its nodes and of each one's GPUs. Returns the lines that set up a trial."""
+        """Sets the cluster's keys from the job's nodes and GPUs per node.
+
+        Returns the shell lines that set up a trial.
+        """
         asked, ranks = self.asked, self.logs[0].world_size if self.logs else None
         gpus = gpus or (ranks and (ranks // nodes if nodes else min(ranks, asked.gpus_per_node or _USUAL_GPUS)))
         nodes = nodes or (ranks and gpus and max(ranks // gpus, 1)) or None
         self.gpus = gpus and gpus * (nodes or asked.nodes or 1)
         for key, value in {"num_nodes": nodes or asked.nodes, "gpus_per_node": gpus or asked.gpus_per_node}.items():
             if must_know and not value:
-                raise InputError(f"{self.path} does not tell its {key} without being run. Set {key}, or add from_log.")
+                raise InputError(
+                    f"{self.path} does not state its {key}, or sets it only at run time. Set {key}, or add from_log."
+                )
         if not (gpus or asked.gpus_per_node):
             whole = f"all of {counted(nodes or asked.nodes or 1, 'node')}"
             keys = "gpus_per_node" + " and num_nodes" * (not (nodes or asked.nodes))
-            self.notes.append(f"{self.path} does not tell its GPUs, so it is taken to use {whole}. If not, set {keys}.")
+            self.notes.append(
+                f"{self.path} does not state its GPUs, so it is assumed to use {whole}. If not, set {keys}."
+            )
         self.imply(TRAIN, num_nodes=nodes or 1, gpus_per_node=gpus or None)
         options = self.script.header | self.script.srun if self.script else {}
         labels = re.findall(r"[^:,&|]+", ",".join(options.get(key, "") for key in _NAME_A_CARD))
@@ -132,22 +143,22 @@ class Reader(OwnJob):
             },
             "cluster.sbatch_args": [f"--{key}={header[key]}" for key in ("gres",) if key in header],
             "cluster.environment": script.secrets,
-            "cluster.setup": image and list(outer),  # since the script's own shell is outside the container
+            "cluster.setup": image and list(outer),  # the script's own shell runs outside the container
             "training_container": image,
             "container_mounts": [mount for mount in mounts if mount and "$" not in mount],
         }
         self.keys |= {key: value for key, value in keys.items() if value}
         self.notes += [
-            f"{script.path} sources {name}, which is not here, so what that sets is not known."
+            f"{script.path} sources {name}, which is not here, so the variables that it sets are unknown."
             for name in script.unread
         ]
         if _OPTIONAL_ARGUMENT.search(script.text):
-            self.notes.append(f"{script.path} is taken to be given no arguments, so that its defaults for them hold.")
+            self.notes.append(f"{script.path} is assumed to run with no arguments, so its defaults apply.")
         return inner if image else (*outer, *inner)
 
 
 def like(job: Job, shape: Transformer, gpus: int, batch: int) -> Job:
-    """The job of a log."""
+    """Returns `job` with the model shape, GPU count and batch that a log ran."""
     model, per_node = shape.build(), min(job.hardware.gpus_per_node, gpus)
     is_same = (model.num_parameters, model.seq_length) == (job.model.num_parameters, job.model.seq_length)
     hardware = replace(job.hardware, num_nodes=gpus // per_node, gpus_per_node=per_node)
@@ -155,7 +166,7 @@ def like(job: Job, shape: Transformer, gpus: int, batch: int) -> Job:
 
 
 def variables_for(script: LaunchScript, launch: Script) -> dict[str, str]:
-    """Those of that launch which the user's script must set."""
+    """Returns the launch's environment variables that the user's script must set."""
     plain = {name: value for name, value in launch.environment.items() if not isinstance(value, Shell)}
     return {name: value for name, value in plain.items() if not name.startswith("HPSEARCH_") or name in script.text}
 
@@ -168,5 +179,5 @@ def cannot_be_known(script: LaunchScript, word: Word, what: str, ways: Sequence[
         "write its value into a copy of the script",
     ]
     line = script.line_of(char.trail[0][0] if char.trail else script.call.at)
-    lack = f"{what} has {char.text}, which only a run can tell"
-    return InputError(f"{script.path}, line {line}: {lack}. To go on, {', or '.join(ways)}.")
+    lack = f"{what} has {char.text}, which is known only at run time"
+    return InputError(f"{script.path}, line {line}: {lack}. To continue, {', or '.join(ways)}.")

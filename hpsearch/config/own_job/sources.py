@@ -1,4 +1,4 @@
-"""A job's settings, wherever each is written: in its command, its config file, or a file that one of them names."""
+"""Finds and edits a job's settings wherever they are: in its command, its config file, or a file that those name."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -20,13 +20,13 @@ _OFF = ("false", "no", "none", "null", "off", "0", "f", "n")
 
 class File(NamedTuple):
     document: Document
-    prefix: str  # of its keys among the job's, such as "deepspeed."
+    prefix: str  # added to the file's keys among the job's, such as "deepspeed."
     named_as: str
 
 
 class Edits(NamedTuple):
-    options: dict[str, list[str] | None]  # of the command, by their names in dashes. None removes one
-    renamed: dict[str, str]  # words of the command that name a file which has been copied
+    options: dict[str, list[str] | None]  # the command's options, by their dashed names; None removes one
+    renamed: dict[str, str]  # maps a file's name in the command to the path of its edited copy
     files: dict[Path, str]
 
 
@@ -34,10 +34,10 @@ class Edits(NamedTuple):
 class Sources:
     path: Path
     script: LaunchScript | None
-    words: Sequence[Word]  # of its command
+    words: Sequence[Word]  # the job's command
     syntax: Syntax
-    files: tuple[File, ...] = ()  # each after the one that names it
-    overlay: Mapping[str, str] = field(default_factory=dict)  # wins over all that is written
+    files: tuple[File, ...] = ()  # each comes after the file that names it
+    overlay: Mapping[str, str] = field(default_factory=dict)  # overrides every written value
     usual: Mapping[str, str] = field(default_factory=dict)  # the trainer's defaults
 
     @cached_property
@@ -47,7 +47,7 @@ class Sources:
 
     @cached_property
     def values(self) -> dict[str, str]:
-        """That are written. A switch has "true"."""
+        """Every setting that is written, by key. A switch has the value "true"."""
         filed = {file.prefix + key: text for file in self.files for key, text in file.document.values.items()}
         given = {name: " ".join(map(text_of, words)) if words else "true" for name, words in self.options.items()}
         inline = {
@@ -64,17 +64,23 @@ class Sources:
         )
 
     def first(self, *keys: str) -> str | None:
-        """Of these keys, that is written."""
+        """Returns the first of these keys that is written."""
         return next((key for key in keys if key in self.values), None)
 
     def matching(self, pattern: str) -> list[str]:
-        """The keys that are on. A pattern for a key may go on with a space and a pattern for its value."""
+        """Returns the matching keys that are on.
+
+        A key's pattern may be followed by a space and a pattern for its value.
+        """
         whole = re.compile(pattern.replace(" ", "\n"), re.IGNORECASE)
         found = (key for key, text in self.values.items() if whole.fullmatch(key) or whole.fullmatch(f"{key}\n{text}"))
         return [key for key in found if self.values[key].lower() not in (*_OFF, "")]
 
     def text(self, *keys: str, instead: str = "") -> str:
-        """Of the first that is written, or else has a default. `instead` is our key for it."""
+        """Returns the value of the first key that is written, or else has a default.
+
+        `instead` is the hpsearch key to suggest if the value is unknown.
+        """
         if not (key := self.first(*keys)):
             return next((self.usual[key] for key in keys if key in self.usual), "")
         if (word := self.unknown(key)) and self.script:
@@ -102,7 +108,7 @@ class Sources:
         return f"{document.path if document else self.path}{number}"
 
     def find(self, name: str) -> Path | None:
-        """From where the job runs, which may also be any folder above its file."""
+        """Looks for a file from the job's working directory, which may also be any folder above the job's file."""
         here = self.script.call.directory if self.script else None
         folders = [Path(here)] if here and here != str(Path.cwd()) else []
         paths = (folder / Path(name).expanduser() for folder in (*folders, Path(), *self.path.absolute().parents))
@@ -116,19 +122,19 @@ class Sources:
         return replace(self, files=(*self.files, File(read_document(path), prefix, name)))
 
     def with_texts(self, script: LaunchScript, texts: Mapping[Path, str]) -> "Sources":
-        """As they are after an edit."""
+        """Returns the sources as they are after an edit."""
         documents = (replace(one.document, text=texts.get(one.document.path, one.document.text)) for one in self.files)
         files = tuple(file._replace(document=document) for file, document in zip(self.files, documents, strict=True))
         return replace(self, script=script, words=script.command, files=files)
 
     def in_full(self, key: str) -> str:
-        """A key of a file that the job names may be given as that file has it."""
+        """Adds a file's prefix to a key, since the user may write the key as it appears in that file."""
         section = key.partition(".")[0]
         holders = (file for file in self.files if key not in self.values and "." in key and file.document.has(section))
         return next((file.prefix + key for file in holders), key)
 
     def differing(self, settings: Mapping[str, object]) -> dict[str, object]:
-        """None stands for a key that must not be written."""
+        """Returns the settings that differ from the job's. None means that the key must not be written."""
 
         def differs(key: str, value: object) -> bool:
             if value is None or value is NULL:
@@ -143,13 +149,13 @@ class Sources:
     def edits(
         self, changes: Mapping[str, object], copy_of: Callable[[Path], Path] | None, in_files: bool = True
     ) -> Edits:
-        """Each change goes where its key is written, and a new key into the file whose keys start like it."""
+        """Each change goes where its key is written. A new key goes into the file with the longest matching prefix."""
         options: dict[str, object] = {}
         of_file: dict[Path, dict[str, object]] = {file.document.path: {} for file in self.files}
         for key, value in changes.items():
             homes = [file for file in self.files if key.startswith(file.prefix) and in_files]
             home = max(homes, key=lambda file: len(file.prefix), default=None)
-            # A switch takes no value, so it goes, and the file says that it is off.
+            # A switch takes no value, so it is removed from the command and turned off in the file.
             to_file = home and (key not in self.options or value is None or (value is False and not self.options[key]))
             if key in self.options or not home:
                 options[key] = None if to_file else value

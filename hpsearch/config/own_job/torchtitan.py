@@ -1,4 +1,4 @@
-"""A TOML file of torchtitan's, a script that starts it, or its log."""
+"""Reads a torchtitan TOML file, a script that starts torchtitan, or its log."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -63,13 +63,16 @@ class TorchtitanJob(FiledJob):
         if not (name := sources.text("job.config_file")):
             raise InputError(
                 f"{sources.path} names no TOML file. From version 0.4 on, torchtitan's config is a Python function, "
-                "which is not read. Give its command as production.command."
+                "which from_job cannot read. Give its command as production.command."
             )
         return sources.with_file(name)
 
     @classmethod
     def of_log(cls, log: Log, asked: Asked) -> Self:
-        """A log does not say what is recomputed selectively. In the configs that it ships, that is single operators."""
+        """A log does not say what selective recomputation covers.
+
+        In torchtitan's own configs it is single operators.
+        """
         values = {f"{_RECOMPUTE}selective_ac_option": "op", **log.options}
         return cls.of_config(Toml(log.path, "").with_values({key: Verbatim(one) for key, one in values.items()}), asked)
 
@@ -80,7 +83,7 @@ class TorchtitanJob(FiledJob):
     def read(self) -> None:
         sources = self.sources
         if old := sources.first(*_OF_OLD_RELEASES):
-            raise self.refuse(old, f"{old} is a key of a torchtitan before 0.1, whose configs are not read")
+            raise self.refuse(old, f"{old} is a key of torchtitan before 0.1, whose configs are not supported")
         if (mode := sources.text(key := f"{_RECOMPUTE}mode")) not in _MODES:
             raise self.refuse(key, f"{key} must be one of {', '.join(_MODES)}, and is {mode!r}")
         setup = self.read_cluster(*(self.script.nodes_and_gpus if self.script else self._from_degrees()))
@@ -93,10 +96,17 @@ class TorchtitanJob(FiledJob):
         precision = (
             "mxfp8" if "mx" in converters else "fp8" if "float8" in converters else "fp32" if is_wide else "bf16"
         )
-        self.imply(TRAIN, seq_length=self.length, precision=precision)
+        self.imply(TRAIN, seq_length=self.length, precision=precision, num_tokens_in_b=self._tokens / 1e9 or None)
+
+    @property
+    def _tokens(self) -> int:
+        """The tokens of the whole run, or 0 if its steps are not stated."""
+        steps, train = self.sources.text("training.steps"), self.asked.train
+        batch = self.global_batch(max(train.num_nodes) * train.gpus_per_node)
+        return int(steps) * batch * (self.length or 0) if steps.isdecimal() else 0
 
     def _from_degrees(self) -> tuple[int | None, int | None]:
-        """Its GPUs, if no degree is left open."""
+        """Returns the nodes and the GPUs per node that the parallel degrees imply, if none is left automatic."""
         if (shards := self._number(_SHARDS, -1)) < 1:
             return None, None
         gpus = shards * self._number(f"{_PARALLEL}data_parallel_replicate_degree") * self._replica
@@ -140,7 +150,7 @@ class TorchtitanJob(FiledJob):
             self._stages(job.model.total_layers),
         )
         shards, mode = dp // copies * degrees["cp"], sources.text(f"{_RECOMPUTE}mode")
-        # Recomputing single operators keeps about half of the products, so it stands as every second layer.
+        # Recomputing single operators keeps about half of the matmul outputs, so it is modelled as every second layer.
         option = sources.text(f"{_RECOMPUTE}selective_ac_option")
         interval = 1 if mode == "full" else int(option) or 1 if mode == "selective" and option.isdecimal() else 2
         tuned = {**own_settings(job, self.recipe).knobs, "zero_group": shards * (copies > 1 and shards > 1)}

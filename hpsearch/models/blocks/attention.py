@@ -13,7 +13,7 @@ from hpsearch.models.blocks.tokenwise import Norm
 
 @dataclass(frozen=True, kw_only=True)
 class RopeScaling:
-    """How rotary positions are stretched over a longer sequence. It costs nothing, but a launch file must state it."""
+    """A model's RoPE scaling. It affects neither time nor memory, but a launch file must set it."""
 
     kind: str  # transformers' rope_type, such as llama3 or yarn
     text: str  # its settings under transformers' names, as JSON
@@ -25,29 +25,29 @@ class RopeScaling:
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Branch):
-    """`bias` is that of its output."""
+    """Multi-head or grouped-query attention. `bias` refers to the output projection."""
 
     heads: int
     kv_heads: int
     head_dim: int
     qkv_bias: bool
-    rotary: float = 0  # the share of each head that positions rotate
-    rope_theta: float | None = None  # None leaves it to the trainer
+    rotary: float = 0  # the fraction of each head that RoPE rotates
+    rope_theta: float | None = None  # None means the trainer's default
     rope_scaling: RopeScaling | None = None
-    score_scale: float | None = None  # where that is not one over the root of head_dim
-    tunes_temperature: bool = False  # its queries grow with their position
+    score_scale: float | None = None  # set if the scale is not 1 / sqrt(head_dim)
+    tunes_temperature: bool = False  # queries are scaled up with their position, as in Llama 4
     causal: bool = True
-    window: int | None = None  # how many tokens a query sees, if that is fewer than the sequence has
-    chunk: int | None = None  # likewise, where a query sees only the tokens of its own chunk
-    memory_length: int | None = None  # for cross-attention, the length of what it attends to
+    window: int | None = None  # the sliding window in tokens, if it is shorter than the sequence
+    chunk: int | None = None  # the chunk size in tokens, if a query sees only its own chunk
+    memory_length: int | None = None  # for cross-attention, the length of the encoder's sequence
     head_norm: Norm | None = None  # applied to each head of the queries and of the keys
-    norms_all_heads: bool = False  # that norm spans all heads at once, so TP ranks share its sums
-    output_gate: bool = False  # a second projection, as wide as the queries, gates what the heads find
+    norms_all_heads: bool = False  # head_norm spans all heads at once, so TP ranks must all-reduce its sums
+    output_gate: bool = False  # a second projection, as wide as the queries, gates the heads' output
     sinks: bool = False  # each head has a learned score for attending to nothing
-    position_bias: bool = False  # a learned one, on the scores
-    capped: bool = False  # its scores have a soft limit, through tanh
+    position_bias: bool = False  # a learned bias on the scores
+    capped: bool = False  # the scores are soft-capped with tanh
     has_flash_kernel: bool = True
-    rotates_views: bool = False  # of one fused projection, which its values then keep whole
+    rotates_views: bool = False  # RoPE acts on views of one fused projection, which the values then keep alive
 
     def sizes(self) -> dict[str, int]:
         optional = {"window": self.window, "memory_length": self.memory_length}
@@ -63,17 +63,15 @@ class Attention(Branch):
         if self.heads % tp:
             return f"TP {tp} does not divide the {self.heads} attention heads"
         if self.kv_heads % tp and tp % self.kv_heads:
-            return f"neither of TP {tp} and the {self.kv_heads} KV heads divides the other"
+            return f"TP {tp} is neither a divisor nor a multiple of the {self.kv_heads} KV heads"
         if self.kv_heads % tp and not profile.copies_kv_heads:
-            return f"TP {tp} exceeds the {self.kv_heads} KV heads, and {profile.name} cannot copy them"
+            return f"TP {tp} exceeds the {self.kv_heads} KV heads, and {profile.name} cannot replicate them"
         return None
 
     def cp_refusal(self, cp: int, tp: int, flash_attention: bool) -> str | None:
         if not flash_attention:
             return "context parallelism needs flash attention"
-        if self.length % (2 * cp):
-            return f"2 x CP = {2 * cp} does not divide the sequence length {self.length}"
-        return None
+        return self._sequence_refusal(cp)
 
     @property
     def recomputable(self) -> int:
@@ -106,7 +104,7 @@ class Attention(Branch):
 
     def saved_bytes(self, part: Slice) -> float:
         scores = 0 if part.recompute & CORE_ATTN else self._saved_score_bytes(part)
-        outputs = part.tokens(self.length) * self._widths(part)[0] * self._value_share  # are kept quantised as well
+        outputs = part.tokens(self.length) * self._widths(part)[0] * self._value_share  # also saved in quantised form
         quantized = outputs * (part.quantized_bytes or 0)
         return self._saved_by_projections(part) + scores + quantized + self._mask_bytes(part)
 
@@ -130,11 +128,11 @@ class Attention(Branch):
 
     @property
     def _value_share(self) -> float:
-        """The width of a value, beside that of a key."""
+        """The width of a value, as a fraction of the width of a key."""
         return 1
 
     def _projecting(self, part: Slice) -> list[Operation]:
-        """All that makes queries, keys and values of its input, before they are rotated."""
+        """The operations that compute the queries, keys and values, before RoPE."""
         query, key = self._widths(part)
         query *= 1 + self.output_gate
         tokens, keys = part.tokens(self.length), part.tokens(self._key_length)
@@ -153,7 +151,7 @@ class Attention(Branch):
         return operations
 
     def _saved_by_projections(self, part: Slice) -> float:
-        """Their inputs, and the queries, keys, values and outputs of the heads."""
+        """The saved bytes of the projections' inputs, and of the heads' queries, keys, values and outputs."""
         query, key = self._widths(part)
         plain_kernel = not part.profile.flexible_attention and not self._is_flash(part)
         kept = query if part.repeats_kv_heads or self._is_masked(part) or plain_kernel else key
@@ -164,7 +162,7 @@ class Attention(Branch):
             projections += copies * part.tokens(self.length) * part.element_bytes
         if part.stock and self._is_flash(part):  # each layer has its own copy of a mask
             projections += part.mbs * self.constant_bytes(part)
-        if self.output_gate:  # the gate, and what comes through it
+        if self.output_gate:  # the gate and the gated output
             projections += 2 * part.tokens(self.length) * query * part.element_bytes
         inputs = self._saved_input_bytes(part) + sum(norm.saved_bytes(rows) for norm, rows in self._head_norms(part))
         if self.memory_length and part.sequence_parallel and part.profile.keeps_gathered_inputs:
@@ -179,15 +177,15 @@ class Attention(Branch):
         return part.flash_attention and self.has_flash_kernel and (part.profile.flexible_attention or not unusual)
 
     def _is_masked(self, part: Slice) -> bool:
-        """A kernel that knows no windows is given a mask, and then skips nothing."""
+        """Whether the kernel lacks sliding windows, so that it is given a mask and skips no work."""
         return bool(self.window or self.chunk) and not part.profile.flexible_attention
 
     def _widths(self, part: Slice) -> tuple[float, float]:
-        """Of one rank's queries and of its keys. Ranks beyond the KV heads hold copies."""
+        """The widths of one rank's queries and keys. If TP exceeds the KV heads, ranks hold copies of them."""
         return self.heads / part.tp * self.head_dim, max(self.kv_heads / part.tp, 1) * self.head_dim
 
     def _head_norms(self, part: Slice) -> list[tuple[Norm, Slice]]:
-        """Each as one norm over a rank's whole width, which costs the same."""
+        """The query and key norms, each modelled as one norm over a rank's whole width, which costs the same."""
         if self.head_norm is None:
             return []
         rows = part.but(sequence_parallel=False)
@@ -198,7 +196,7 @@ class Attention(Branch):
 
     def _saved_score_bytes(self, part: Slice) -> float:
         if self._is_flash(part):
-            return 4 * self._scores(part) / self._key_length  # a log-sum for each row
+            return 4 * self._scores(part) / self._key_length  # one log-sum-exp for each row
         per_score = part.element_bytes * (1 + self.capped)
         per_score += 0 if "softmax" in part.profile.fused or part.element_bytes == 4 or self.sinks else 4
         return self._scores(part) * (per_score + (part.element_bytes + 1 if self._drops(part) else 0))
@@ -207,7 +205,7 @@ class Attention(Branch):
         heads, queries, keys = part.mbs * self.heads / part.tp, self.length / part.cp, self._key_length
         if self._is_flash(part):
             skips = (False, None, None) if self._is_masked(part) else (self.causal, self.window, self.chunk)
-            narrow = self._value_share if part.profile.flexible_attention else 1  # or they are padded to a key's width
+            narrow = self._value_share if part.profile.flexible_attention else 1  # otherwise values are padded to a key
             return [FlashAttention(queries, keys, self.head_dim * (1 + narrow) / 2, heads, *skips)]
         size = self._scores(part) * part.element_bytes
         fused = "softmax" in part.profile.fused

@@ -13,6 +13,12 @@ class Branch(Block):
     bias: bool
     dropout: bool
 
+    def _sequence_refusal(self, cp: int) -> str | None:
+        """CP gives each rank two chunks of the sequence, which balances the work under a causal mask."""
+        if self.length % (2 * cp):
+            return f"2 x CP = {2 * cp} does not divide the sequence length {self.length}"
+        return None
+
     def _drops(self, part: Slice) -> bool:
         return self.dropout and part.profile.dropout
 

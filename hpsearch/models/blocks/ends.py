@@ -1,4 +1,4 @@
-"""Small models at the ends of a large one: a vision tower before its first layer, and multi-token prediction after."""
+"""Small models attached to a large one: a vision tower before its first layer, and multi-token prediction after."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
@@ -12,7 +12,7 @@ from hpsearch.core.tables import Head
 class _Stack(Block):
     @abstractmethod
     def _held(self, part: Slice) -> list[tuple[Block, Slice]]:
-        """Its blocks, each with a rank's part in it."""
+        """The blocks whose parameters it holds, each with one rank's slice of it."""
 
     def _running(self, part: Slice) -> list[tuple[Block, Slice]]:
         return self._held(part)
@@ -35,10 +35,10 @@ class _Stack(Block):
 
 @dataclass(frozen=True, kw_only=True)
 class VisionTower(_Stack):
-    """Its blocks have the length of one image. TP splits those that it divides, and CP none."""
+    """Its blocks have the length of one image. TP splits the blocks whose sizes it divides, and CP splits none."""
 
     blocks: tuple[Block, ...]
-    images: int  # in a sample
+    images: int  # per sample
 
     def _held(self, part: Slice) -> list[tuple[Block, Slice]]:
         split = replace(part, mbs=part.mbs * self.images, cp=1, sequence_parallel=False)
@@ -51,9 +51,9 @@ class VisionTower(_Stack):
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction(_Stack):
-    """Predicts one further token, from the last hidden state and the next word's embedding, with the model's head."""
+    """Predicts one extra token from the last hidden state and the next token's embedding, with the model's head."""
 
-    joining: tuple[Block, ...]  # a norm for each of the two, and a projection of both
+    joining: tuple[Block, ...]  # a norm for each of the two inputs, and a projection of their concatenation
     layer: tuple[Block, ...]
     norm: Block
     head: Head

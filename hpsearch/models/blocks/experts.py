@@ -12,18 +12,18 @@ from hpsearch.models.blocks.mlp import Mlp
 
 @dataclass(frozen=True, kw_only=True)
 class Router:
-    """How a token chooses its experts and weighs them. The defaults are Mixtral's."""
+    """How a token chooses and weights its experts. The defaults are Mixtral's."""
 
     score: Literal["softmax", "sigmoid"] = "softmax"
     normalized: bool = True  # the chosen experts' weights add up to 1, before they are scaled
     scale: float = 1
-    groups: int = 1  # of experts, of which a token may reach only some
+    groups: int = 1  # the groups of experts; a token may reach only `groups_per_token` of them
     groups_per_token: int = 1
-    balancing_bias: bool = False  # added to the scores for choosing, and adjusted by load rather than by a gradient
-    bias: bool = False  # a learned one, on its logits
-    weighs_inputs: bool = False  # of the experts, rather than their outputs
+    balancing_bias: bool = False  # added to the scores for selection only, and updated from the load, not by gradients
+    bias: bool = False  # a learned bias on the router's logits
+    weighs_inputs: bool = False  # the weights multiply the experts' inputs instead of their outputs
     in_fp32: bool = False
-    balancing_loss: float | None = None  # its coefficient, where the config states one
+    balancing_loss: float | None = None  # the auxiliary loss's coefficient, if the config has one
 
 
 PLAIN_ROUTER = Router()
@@ -31,13 +31,13 @@ PLAIN_ROUTER = Router()
 
 @dataclass(frozen=True, kw_only=True)
 class Experts(Mlp):
-    """A router, and MLPs of which each token visits a few. All ranks wait for the one whose experts get the most."""
+    """A router, and MLPs of which each token visits a few. All ranks wait for the rank that gets the most tokens."""
 
     count: int
     per_token: int
     router: Router = PLAIN_ROUTER
-    shared_width: int = 0  # of an MLP that every token visits as well
-    shared_gate: bool = False  # a learned one, on that MLP's output
+    shared_width: int = 0  # the FFN size of a shared expert that every token also visits
+    shared_gate: bool = False  # a learned gate on the shared expert's output
     latent: int | None = None  # tokens are projected down to this width before they go to the experts
 
     def sizes(self) -> dict[str, int]:
@@ -110,37 +110,37 @@ class Experts(Mlp):
         )
         return [
             Matmul(tokens, self.count, self.hidden, role="head"),
-            Pointwise(4 * tokens * self.count, passes=(6, 6), kernels=(10, 6)),  # choosing, and counting for each
+            Pointwise(4 * tokens * self.count, passes=(6, 6), kernels=(10, 6)),  # top-k, and counts per expert
             *latents,
         ]
 
     def _visiting(self, part: Slice) -> list[Operation]:
-        """From the moment when the tokens are sorted by expert, until they are back in their order."""
+        """The operations from sorting the tokens by expert to restoring their original order."""
         expert, held, arrived, routed = self._routed, self._held(part), self._arrived(part), self._routed_bytes(part)
         each, is_fused = part.busiest * arrived.tokens(self.length) / held, "experts" in part.profile.fused
         experts = expert._body(arrived, each, held) if is_fused else expert._body(arrived, each) * held
         reach = self.router.groups_per_token / self.router.groups
         crossing: list[Operation] = [Dispatch(part.busiest * routed / self.per_token, self.per_token, reach)]
-        if part.ep > 1 and part.dispatcher == options.ALLTOALL:  # what it brings is in the order of its senders
+        if part.ep > 1 and part.dispatcher == options.ALLTOALL:  # the tokens arrive ordered by sender
             crossing.append(Pointwise(part.busiest * routed, (2, 2)))
         # Tokens that are gathered after routing are gathered once for each expert that they visit.
         gathered, among = (expert, arrived) if self._gathers_late(part) else (self, part)
         inside = [*gathered._enter_tensor_parallel(among), *experts, *gathered._leave_tensor_parallel(among)]
         inside = [replace(one, axis="etp") if isinstance(one, Exchange) and among is arrived else one for one in inside]
-        if part.dispatcher == options.HYBRIDEP:  # whose kernels sort the tokens on their way
+        if part.dispatcher == options.HYBRIDEP:  # its kernels sort the tokens in transit
             return [*crossing, *inside, *crossing]
         sorting = Pointwise(routed, passes=(2, 3), kernels=(1, 2))
         weighing = Pointwise(routed, (1.2, 1.2)) if is_fused else Pointwise(routed, passes=(4, 7), kernels=(3, 4))
         return [sorting, *crossing, *inside, *crossing, weighing]
 
     def _saved_inside(self, part: Slice, load: float) -> float:
-        """Beside what an MLP saves: the experts' inputs, and their outputs for the gradient of the router."""
+        """The saved bytes of the experts' inputs and activations, and of their outputs for the router's gradient."""
         arrived, is_fused, shared = self._arrived(part), "experts" in part.profile.fused, self.shared
         inputs = self._routed.gathered_bytes(arrived) * part.input_share
         inner = self._saved_inner_bytes(arrived, with_activation=not part.recompute & options.MOE_ACT)
         own = (self.shared_gate * self.hidden + (self.latent or 0)) * part.element_bytes
         if self.router.in_fp32 and part.element_bytes < 4 and not is_fused:
-            own += 4 * self.hidden  # a wide copy of the router's input
+            own += 4 * self.hidden  # an fp32 copy of the router's input
         if part.stock and not self.router.weighs_inputs and not is_fused:
             own += self.per_token * (self.latent or self.hidden) * part.element_bytes  # the outputs, sorted back
         outputs = 0 if is_fused else self._routed_bytes(part)  # a fused activation applies the router's weights
@@ -148,13 +148,13 @@ class Experts(Mlp):
         return load * (inputs + inner) + outputs + self._routing_tokens(part) * own + sharing
 
     def _arrived(self, part: Slice) -> Slice:
-        """A rank's part in the routed experts: its micro-batch is an even share of the visits."""
+        """A rank's slice of the routed experts, whose micro-batch is a balanced share of the routed tokens."""
         visits = part.mbs * self.per_token * part.expert_tp
         return _of_experts(part).but(mbs=visits, cp=part.cp * part.tp, sequence_parallel=self._gathers_late(part))
 
     @cached_property
     def _routed(self) -> Self:
-        """As the routed experts see it."""
+        """This block with the hidden size that the routed experts see."""
         return replace(self, hidden=self.latent) if self.latent else self
 
     def _sharing(self, part: Slice) -> list[Operation]:
@@ -164,7 +164,7 @@ class Experts(Mlp):
         if self.shared_gate:
             gate = Matmul(self._routing_tokens(part), 1, self.hidden, role="head")
             operations += [gate, Pointwise(self.residual_bytes(part), (2, 5), (2, 3))]
-        if self._gathers_late(part):  # or it would use the tokens that were gathered for the router
+        if self._gathers_late(part):  # otherwise it reuses the tokens that were gathered for the router
             return [*self._enter_tensor_parallel(part), *operations, *self._leave_tensor_parallel(part)]
         return operations
 

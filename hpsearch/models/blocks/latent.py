@@ -12,19 +12,19 @@ from hpsearch.models.blocks.tokenwise import Norm
 
 @dataclass(frozen=True, kw_only=True)
 class LatentAttention(Attention):
-    """`head_dim` is that of a query or key, with its rotary part. `qkv_bias` is that of the projections to the latents.
+    """`head_dim` includes the rotary part of a query or key. `qkv_bias` refers to the projections to the latents.
 
-    TP splits the heads. Every rank holds the projections to the latents whole, and in generation the whole cache.
+    TP splits the heads. Every rank holds a full copy of the projections to the latents, and of the KV cache.
     """
 
-    query_rank: int | None  # None where queries are projected straight from the input
+    query_rank: int | None  # None if queries are projected directly from the input
     kv_rank: int
     value_dim: int
     latent_norm: Norm
 
     @property
     def rotary_dim(self) -> int:
-        """The part of a key that all heads share, and that positions rotate."""
+        """The width of the part of a key that all heads share, and that RoPE rotates."""
         return round(self.rotary * self.head_dim)
 
     @property
@@ -88,7 +88,7 @@ class LatentAttention(Attention):
         ]
 
     def _projected_up_bytes(self, part: Slice) -> float:
-        """The queries, keys and values."""
+        """The bytes of the queries, keys and values after the up-projection."""
         widths = self.heads / part.tp * (2 * self.head_dim + self.value_dim)
         return part.tokens(self.length) * widths * part.element_bytes
 

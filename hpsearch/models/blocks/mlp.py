@@ -12,12 +12,12 @@ from hpsearch.models.blocks.base import Branch
 class Mlp(Branch):
     width: int
     gated: bool
-    activation: str | None = None  # by transformers' name for it. None is the family's usual
-    clamp: float | None = None  # a limit on both inputs of its gate, of which the linear one then has 1 added
+    activation: str | None = None  # under its name in transformers; None means the family's default
+    clamp: float | None = None  # clamps both inputs of the gate; 1 is then added to the linear input, as in gpt-oss
 
     @property
     def relu(self) -> bool:
-        """Its gradient needs only its output."""
+        """Whether the activation is ReLU, whose gradient needs only its output."""
         return self.activation == "relu"
 
     def sizes(self) -> dict[str, int]:
@@ -52,7 +52,7 @@ class Mlp(Branch):
         )
 
     def _body(self, part: Slice, tokens: float, grouped: int = 0) -> list[Operation]:
-        """With so many tokens. If it is `grouped`, of so many such MLPs side by side."""
+        """The operations for `tokens` tokens. If `grouped` is set, that many MLPs run as grouped matmuls."""
         width, batch = self.width / part.tp, grouped or 1
         widening = Matmul(tokens, width, self.hidden, batch, "experts" if grouped else "layer")
         size = batch * tokens * width * part.element_bytes
@@ -61,14 +61,14 @@ class Mlp(Branch):
             inner = [widening, Pointwise(size, (2, 3 + self.bias), (1, 1 + self.bias))]
         elif "swiglu" in part.profile.fused:
             inner = [replace(widening, n=2 * width), Pointwise(size, (3, 5))]
-            if self.bias and grouped:  # grouped products add no bias, so each is a pass of its own
+            if self.bias and grouped:  # grouped matmuls add no bias, so each bias needs its own pass
                 inner.append(Pointwise(size * (2 + self.hidden / width), (2, 1), (2 * batch, 2 * batch)))
         else:
             inner = [widening, widening, Pointwise(size, (5, 9), (2, 4))]
         return [*inner, replace(widening, n=self.hidden, k=width)]
 
     def _saved_inner_bytes(self, part: Slice, with_activation: bool = True) -> float:
-        """The activation's output is the input of the second linear layer."""
+        """The saved activations inside the MLP. The activation's output is also the second linear layer's input."""
         spelled_out = 7 if self.clamp else 4 - self.relu
         count = (3 if "swiglu" in part.profile.fused else spelled_out) if self.gated else 2 - self.relu
         return (count - 1 + with_activation * part.input_share) * self._inner_bytes(part)

@@ -15,15 +15,15 @@ from hpsearch.models.blocks.base import Branch
 
 @dataclass(frozen=True, kw_only=True)
 class Recurrent(Branch):
-    """A projection, a short convolution, the scan, a gated norm and a projection. `bias` is that of both projections.
+    """A projection, a short convolution, the scan, a gated norm and a projection. `bias` is for both projections.
 
-    TP splits the heads. So does CP during the scan, since that needs the whole sequence.
+    TP splits the heads. CP also splits them during the scan, which needs the whole sequence.
     """
 
     heads: int
-    head_dim: int  # of a head's values
-    groups: int  # of heads, which share their queries and keys
-    state_dim: int  # of a query or key
+    head_dim: int  # the width of a head's values
+    groups: int  # groups of heads that share their queries and keys
+    state_dim: int  # the width of a query or key
     conv_kernel: int
     conv_bias: bool = False
     scan_chunk: int
@@ -35,15 +35,15 @@ class Recurrent(Branch):
         return f"TP {tp} does not divide the {self.groups} groups of its recurrent heads" if self.groups % tp else None
 
     def cp_refusal(self, cp: int, tp: int, flash_attention: bool) -> str | None:
-        if self.length % (2 * cp):
-            return f"2 x CP = {2 * cp} does not divide the sequence length {self.length}"
+        if reason := self._sequence_refusal(cp):
+            return reason
         if self._divided_by_cp % (tp * cp):
             return f"TP x CP = {tp * cp} does not divide the {self._divided_by_cp} heads of its recurrent layers"
         return None
 
     @property
     def projected_width(self) -> int:
-        """Of its first projection: what is convolved, the gate, and a few values for each head."""
+        """The width of the first projection: the convolution's input, the gate, and a few values for each head."""
         return self._convolved_width + self.inner_width + self._values_per_head * self.heads
 
     @property
@@ -60,7 +60,7 @@ class Recurrent(Branch):
         projected, convolved, inner = (
             width / part.tp for width in (self.projected_width, self._convolved_width, self.inner_width)
         )
-        there, back = (tokens * width * element for width in (projected, inner))  # tokens are traded for heads
+        there, back = (tokens * width * element for width in (projected, inner))  # CP trades tokens for heads
         trading = [Exchange("cp", size, ("all_to_all",), ("all_to_all",)) for size in (there, back)]
         convolution: list[Operation] = [Pointwise(tokens * convolved * element, (2, 4), (1, 2))]
         scanning = part.profile.scan_passes / 4
@@ -85,7 +85,7 @@ class Recurrent(Branch):
         return self._saved_input_bytes(part) + inside
 
     def scratch_bytes(self, part: Slice) -> float:
-        """The state at each chunk and its gradient, beside the gradient of the first projection."""
+        """The state at each chunk and its gradient, plus the gradient of the first projection."""
         states = 2 * 4 * self._head_chunks(part) * self.head_dim * self.state_dim
         gradient = 2 * part.tokens(self.length) * self.projected_width / part.tp * part.element_bytes
         return self.residual_bytes(part) + self.gathered_bytes(part) + states + gradient
@@ -105,7 +105,7 @@ class Recurrent(Branch):
 
     @abstractmethod
     def _small_parameters(self, part: Slice) -> float:
-        """Its decays, and the weight of its norm."""
+        """The number of parameters in the decays and in the norm's weight."""
 
     @abstractmethod
     def _scan(self, part: Slice) -> list[Operation]: ...
@@ -128,14 +128,14 @@ class Recurrent(Branch):
         return "scan" in part.profile.fused
 
     def _heads(self, part: Slice) -> float:
-        """Over the whole micro-batch."""
+        """The number of heads on one rank, summed over the micro-batch."""
         return part.mbs * self.heads / part.tp / part.cp
 
     def _head_chunks(self, part: Slice) -> float:
         return self._heads(part) * self._chunks
 
     def _per_token(self, part: Slice, convolved: float, inner: float) -> float:
-        """So many bytes for each value that is convolved, and for each that the heads put out."""
+        """Totals `convolved` bytes for each convolved value, and `inner` bytes for each output value of the heads."""
         return part.tokens(self.length) * (convolved * self._convolved_width + inner * self.inner_width) / part.tp
 
 
@@ -156,7 +156,7 @@ class Mamba2(Recurrent):
         size, state, width, each = self.scan_chunk, self.state_dim, self.head_dim, self._head_chunks(part)
         fused = self._is_fused(part)
         passing: Operation = Pointwise(4 * each * width * state, (2, 4))
-        if not fused:  # transformers takes every chunk's state to every later chunk
+        if not fused:  # transformers propagates every chunk's state to every later chunk
             passing = Matmul(self._chunks + 1, width * state, self._chunks + 1, self._heads(part), "attention")
         return [
             Matmul(size, size, state, each * self.groups / self.heads if fused else each, "attention"),
@@ -195,7 +195,7 @@ class GatedDeltaNet(Recurrent):
 
     def _scan(self, part: Slice) -> list[Operation]:
         size, state, width, each = self.scan_chunk, self.state_dim, self.head_dim, self._head_chunks(part)
-        solving = Pointwise(4 * each * size * (size + state + width), (2, 4), (2, 3))  # a triangular system a chunk
+        solving = Pointwise(4 * each * size * (size + state + width), (2, 4), (2, 3))  # one triangular solve per chunk
         return [
             *[Matmul(size, size, state, each, "attention")] * 2,
             solving,

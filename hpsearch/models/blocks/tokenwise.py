@@ -1,4 +1,4 @@
-"""Small blocks that every TP rank holds whole."""
+"""Small blocks that are replicated on every TP rank."""
 
 from dataclasses import dataclass
 
@@ -9,9 +9,9 @@ from hpsearch.core.operations import Matmul, Operation, Pointwise, Slice
 @dataclass(frozen=True, kw_only=True)
 class Norm(Block):
     rms: bool
-    eps: float | None = None  # None leaves it to the trainer
-    saves_wide: bool = False  # spelled out, it saves as much as two fp32 copies: it scales in fp32, or keeps its input
-    shares_input: bool = False  # with another norm, which saves it already
+    eps: float | None = None  # None means the trainer's default
+    saves_wide: bool = False  # unfused, it saves as much as two fp32 copies: it scales in fp32, or keeps its input
+    shares_input: bool = False  # another norm has the same input, and already saves it
     learned: bool = True  # it has a weight
     zero_centered: bool = False  # it scales by one plus its weight
 
@@ -33,7 +33,7 @@ class Norm(Block):
         return 5 * self._fp32_bytes(part) if self._is_spelled_out(part) else 2 * self.residual_bytes(part)
 
     def _is_spelled_out(self, part: Slice) -> bool:
-        """Without a kernel of its own, RMSNorm is a chain of fp32 operations."""
+        """Whether it is an unfused RMSNorm, which runs as a chain of fp32 operations."""
         return self.rms and "rms_norm" not in part.profile.fused
 
     def _fp32_bytes(self, part: Slice) -> float:
@@ -42,7 +42,7 @@ class Norm(Block):
 
 @dataclass(frozen=True, kw_only=True)
 class Weights(Block):
-    """Parameters that every rank holds whole, and that cost nothing to use."""
+    """Parameters that are replicated on every rank, and that take no time to use."""
 
     count: float
 
@@ -64,7 +64,7 @@ class Dense(Block):
     """A projection that TP does not split."""
 
     outputs: int
-    activated: bool = False  # by a bias and a nonlinearity
+    activated: bool = False  # it has a bias and a nonlinearity
 
     def parameters(self, part: Slice) -> float:
         return (self.hidden + self.activated) * self.outputs

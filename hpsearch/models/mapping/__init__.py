@@ -1,1 +1,1 @@
-"""From the modules and weight shapes of a model that has no file of its own, to blocks."""
+"""Maps a model that has no file of its own to blocks, from its modules and weight shapes."""

@@ -1,4 +1,4 @@
-"""Finds attention: the plain kind, the latent kind, and any other whose heads are known."""
+"""Recognises attention: plain attention, latent attention, and any other design whose heads are known."""
 
 import re
 from typing import Any
@@ -49,7 +49,7 @@ def plain_attention(site: Site) -> Found | None:
 def latent_attention(site: Site) -> Found | None:
     names = "q_a_proj", "q_b_proj|q_proj", "kv_a_proj_with_mqa|kv_a_proj", "kv_b_proj", _OUTPUT
     query_down, query, down, up, output = map(site.one, names)
-    # These weights leave no doubt, whatever the class is called: KimiLinearAttention is not linear attention.
+    # These weights identify it whatever its class is called. KimiLinearAttention, for one, is latent attention.
     if site.is_layer or not (query and down and up and output and (heads := site.setting("heads"))):
         return None
     head_dim, rotated = query.outputs // heads, down.outputs - up.inputs
@@ -91,12 +91,12 @@ def _attends(site: Site) -> bool:
 
 def _common(site: Site, **own: object) -> dict[str, Any]:
     window, sinks, capped = site.setting("window"), bool(site.one("sinks", "other")), bool(site.setting("cap"))
-    if window and (rate := site.setting("compression")):  # it also sees a summary of every so many earlier tokens
+    if window and (rate := site.setting("compression")):  # it also sees one summary per `rate` earlier tokens
         window += site.length // rate
     return {
         **{"length": site.length, "hidden": site.hidden, "bias": False, "qkv_bias": False, "dropout": False},
         **{"window": window, "chunk": site.setting("chunk"), "rotary": site.setting("rotary") or 0},
         **{"sinks": sinks, "capped": capped},
-        "has_flash_kernel": site.has_flash_kernel or sinks or capped,  # the block knows which kernels take these
+        "has_flash_kernel": site.has_flash_kernel or sinks or capped,  # the block knows which kernels support these
         **own,
     }

@@ -1,4 +1,4 @@
-"""Blocks for what no other block describes exactly."""
+"""Blocks for the parts of a model that no other block describes exactly."""
 
 from dataclasses import dataclass
 
@@ -6,28 +6,28 @@ from hpsearch.core.operations import Matmul, Operation, Pointwise, Slice
 from hpsearch.core.profile import Profile
 from hpsearch.models.blocks import Block, Embedding, Weights
 
-Matrices = tuple[tuple[int, int], ...]  # the outputs and inputs of each
+Matrices = tuple[tuple[int, int], ...]  # the outputs and inputs of each matrix
 
 
 @dataclass(frozen=True, kw_only=True)
 class Unmapped(Weights):
-    """What is left of a layer. Every rank holds it whole, and every token passes through each of its matrices."""
+    """The unrecognised part of a layer. It is replicated on every rank, and every token passes through its matrices."""
 
     matrices: Matrices = ()
-    without_tp: str | None = None  # why its layer cannot be split so
+    without_tp: str | None = None  # why TP cannot split its layer
     without_cp: str | None = None
 
     def tp_refusal(self, tp: int, profile: Profile) -> str | None:
-        return f"tensor parallelism is not planned, because {self.without_tp}" if tp > 1 and self.without_tp else None
+        return f"tensor parallelism is not searched, because {self.without_tp}" if tp > 1 and self.without_tp else None
 
     def cp_refusal(self, cp: int, tp: int, flash_attention: bool) -> str | None:
-        return f"context parallelism is not planned, because {self.without_cp}" if self.without_cp else None
+        return f"context parallelism is not searched, because {self.without_cp}" if self.without_cp else None
 
     def operations(self, part: Slice) -> list[Operation]:
         return _products(self.matrices, part.residual_tokens(self.length))
 
     def saved_bytes(self, part: Slice) -> float:
-        """Whatever follows a product is taken to save its output."""
+        """Assumes that the output of each matmul is saved."""
         return sum(outputs for outputs, _ in self.matrices) * self.residual_bytes(part) / self.hidden
 
     def scratch_bytes(self, part: Slice) -> float:
@@ -36,7 +36,7 @@ class Unmapped(Weights):
 
 @dataclass(frozen=True, kw_only=True)
 class Approximated(Block):
-    """Attention or a scan of an unknown design: the nearest known block, with the projections that were found."""
+    """Attention or a scan of unknown design, modelled as the nearest known block with the actual projections."""
 
     like: Block
     matrices: Matrices
@@ -66,7 +66,7 @@ class Approximated(Block):
 
 @dataclass(frozen=True, kw_only=True)
 class Streams(Block):
-    """Mixes several residual streams around a branch. Its `hidden` is their whole width."""
+    """Mixes several residual streams around a branch. `hidden` is their total width."""
 
     def parameters(self, part: Slice) -> float:
         return 0
@@ -75,7 +75,7 @@ class Streams(Block):
         return [Pointwise(self.residual_bytes(part), passes=(5, 8), kernels=(4, 8))]
 
     def saved_bytes(self, part: Slice) -> float:
-        """Its input, and the normalised copy from which the mixing weights come."""
+        """It saves its input, and the normalised copy from which the mixing weights are computed."""
         return 2 * self.residual_bytes(part)
 
     def scratch_bytes(self, part: Slice) -> float:

@@ -1,4 +1,4 @@
-"""Maps one layer: each finder in turn takes the weights that it can account for, and the rest stay whole."""
+"""Maps one layer to blocks. Each finder takes the weights that it recognises, and the rest are replicated."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -21,12 +21,12 @@ def _norm(site: Site) -> Found | None:
         return None
     if weight := next((one for one in site.weights if one.shape == (site.hidden,)), None):
         return found(Norm(length=site.length, hidden=site.hidden, rms=not site.has_bias(weight)), weight)
-    if site.weights or "." in site.module.path:  # one without weights may be of any width, unless the layer holds it
+    if site.weights or "." in site.module.path:  # a weightless norm's width is unknown unless it is a direct child
         return None
     return found(Norm(length=site.length, hidden=site.hidden, rms="RMS" in site.module.kind, learned=False))
 
 
-# Experts come before MLPs, which would take the shared expert, and exact finders before the one that approximates.
+# Experts come before MLPs, which would take the shared expert. Exact finders come before the approximate one.
 _FINDERS: tuple[Callable[[Site], Found | None], ...]
 _FINDERS = (experts, recurrent, latent_attention, plain_attention, mlp, other_attention, _norm)
 
@@ -49,7 +49,7 @@ class Mapped:
 
     @property
     def without_tp(self) -> str | None:
-        """An indexer is whole on every rank in any trainer. A norm that is left may span what TP splits."""
+        """Why TP cannot split this layer. Trainers replicate indexers, but a leftover norm may span a split axis."""
         names = (one.name for one in self.left if one.use != "other" or "norm" in one.name.lower())
         unknown = [name for name in names if INDEXER not in name and not self._gates_heads(name)]
         return _unknown(list(self.approximated) or unknown)
@@ -59,10 +59,10 @@ class Mapped:
         if reason := self.without_tp or _unknown([weight.name for weight in self.matrices_left]):
             return reason
         has_plain_kernel = any(isinstance(block, Attention) and not block.has_flash_kernel for _, block in self.blocks)
-        return "transformers has no flash kernel for its attention" if has_plain_kernel else None
+        return "transformers has no flash kernel for this model's attention" if has_plain_kernel else None
 
     def layer(self, streams: int = 1) -> Layer:
-        """In the usual order, which the order of the modules does not show: a norm before each branch, MLPs last."""
+        """The blocks in the usual order, which module order does not show: a norm before each branch, MLPs last."""
         blocks = [block for _, block in self.blocks]
         norms = [block for block in blocks if isinstance(block, Norm)]
         branches = sorted((one for one in blocks if not isinstance(one, Norm)), key=lambda one: isinstance(one, Mlp))
@@ -78,7 +78,7 @@ class Mapped:
         return (*mixing, rest, *(block for pair in zip_longest(norms, branches) for block in pair if block))
 
     def _gates_heads(self, name: str) -> bool:
-        """With one value for each head, which is too small to be worth splitting."""
+        """Whether the weight is a gate with one value for each head, which is too small to be worth splitting."""
         heads = [
             block.heads for path, block in self.blocks if isinstance(block, Attention) and name == f"{path}.g_proj"
         ]
@@ -101,7 +101,7 @@ def mapped(part: Part, length: int, hidden: int, has_flash_kernel: bool) -> Mapp
 
 
 def listed(names: Iterable[str]) -> str:
-    """The first few. Weights of one module, such as an indexer, are named by that module."""
+    """Lists the first few names for a message. Weights of one module, such as an indexer, appear as that module."""
     *first, last = dict.fromkeys(".".join(name.split(".")[:2]) for name in names)
     if len(first) >= _MOST_NAMES:
         first, last = first[:_MOST_NAMES], "others"
@@ -113,4 +113,4 @@ def _is_attention_in(module: str, path: str, block: Block) -> bool:
 
 
 def _unknown(names: list[str]) -> str | None:
-    return f"it is not known how to split {listed(names)}" if names else None
+    return f"hpsearch does not know how to split {listed(names)}" if names else None

@@ -1,4 +1,4 @@
-"""Finds MLPs and mixtures of experts."""
+"""Recognises MLPs and mixtures of experts."""
 
 import re
 
@@ -6,7 +6,7 @@ from hpsearch.models.blocks import Experts, Mlp, Router
 from hpsearch.models.mapping.site import Found, Site, found
 
 _KINDS = "MLP|Mlp|FeedForward|FFN|Sequential"
-_LOOSE = r"^(fc[12]|intermediate\.dense|output\.dense)$"  # where an MLP is no module of its own
+_LOOSE = r"^(fc[12]|intermediate\.dense|output\.dense)$"  # for an MLP that is not a separate module
 _DOWN = "down_proj|w2|fc2|proj_down"
 
 
@@ -38,14 +38,14 @@ def experts(site: Site) -> Found | None:
     count, hidden = routed[0].outputs, site.hidden
     routers = (one for one in site.all("gate|router") if not re.search("shared|_proj", one.name))
     router = next((one for one in routers if one.inputs == hidden and one.outputs >= count), None)
-    if not (router or site.is_layer):  # the router is further out
+    if not (router or site.is_layer):  # the router belongs to an enclosing module
         return None
     # Experts that do not work at the hidden size have a projection before them and one after.
     sizes = set.intersection(*(set(weight.shape[1:]) for weight in routed))
     others = [one for one in site.all() if one != router and "shared" not in one.name and hidden not in sizes]
     latent = next((one.outputs for one in others if one.inputs == hidden and one.outputs in sizes), None)
     projections = [one for one in others if one.shape in ((latent, hidden), (hidden, latent))]
-    # Whichever way they are fused or transposed, the smallest is the projection back down.
+    # However the weights are fused or transposed, the smallest is the down projection.
     smallest = min(weight.inputs for weight in routed)
     width, left_over = divmod(smallest, latent or hidden)
     matrices = sum(weight.inputs for weight in routed) / smallest

@@ -13,30 +13,39 @@ _NEAREST = {Attention: "plain attention", Mamba2: "Mamba-2", GatedDeltaNet: "Gat
 def approximations(survey: Survey, layers: Sequence[Mapped]) -> Iterator[str]:
     nearest = {(path, _NEAREST[type(one.like)]) for layer in layers for path, one in layer.approximated.items()}
     for path, name in sorted(nearest):
-        yield f"Its {path} is of an unknown design, and is costed as {name} with the projections that it has."
+        yield f"The design of its {path} is unknown, so it is estimated as {name} with the same projections."
     if any(INDEXER in weight.name for layer in layers for weight in layer.part.weights):
         yield (
-            "Of its sparse-attention indexer, only the projections are costed. "
-            "Attention is costed as if the indexer dropped no keys."
+            "The estimate for its sparse-attention indexer covers only the projections. "
+            "Attention is estimated as if the indexer dropped no keys."
         )
     if left := [weight.name for layer in layers for weight in layer.matrices_left if INDEXER not in weight.name]:
-        yield f"No block matches {listed(left)}: those weights are whole on every rank, and cost only their products."
+        yield (
+            f"No block matches {listed(left)}: those weights are replicated on every rank, and only their matrix "
+            "multiplications are estimated."
+        )
     if survey.streams > 1:
-        yield f"Its {survey.streams} residual streams are counted in its activations and between pipeline stages."
+        yield (
+            f"Its {survey.streams} residual streams are included in its activation memory and in the traffic between "
+            "pipeline stages."
+        )
     if survey.repeats_layers:
-        yield "Layers that it runs several times are costed once, so it needs more time and memory than predicted."
+        yield (
+            "It runs some layers several times, but they are counted once, so it needs more time and memory than "
+            "predicted."
+        )
     if survey.towers:
         yield (
             f"Its {survey.towers:,} parameters outside the language model, such as a vision or audio tower, "
-            "are weights on the first stage. Samples are taken to be text alone."
+            "are counted as weights on the first pipeline stage. Samples are assumed to be text only."
         )
     yield from survey.omissions
 
 
 def exclusions(without_tp: str | None, without_cp: str | None, without_pp: str | None) -> Iterator[str]:
     if without_tp:
-        yield f"Tensor and context parallelism are not planned, because {without_tp}."
+        yield f"Tensor and context parallelism are not searched, because {without_tp}."
     elif without_cp:
-        yield f"Context parallelism is not planned, because {without_cp}."
+        yield f"Context parallelism is not searched, because {without_cp}."
     if without_pp:
-        yield f"Pipeline parallelism is not planned, because {without_pp}."
+        yield f"Pipeline parallelism is not searched, because {without_pp}."

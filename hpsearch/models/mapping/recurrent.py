@@ -1,4 +1,4 @@
-"""Finds blocks that scan the sequence. They all have a decay named A_log, and a short convolution."""
+"""Recognises recurrent blocks. They all have a decay named A_log, and a short convolution."""
 
 from hpsearch.models.blocks import GatedDeltaNet, Mamba2
 from hpsearch.models.mapping.blocks import Approximated

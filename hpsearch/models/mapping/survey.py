@@ -1,4 +1,4 @@
-"""What was found in a model that transformers built, as plain data. worker/survey.py gathers it."""
+"""The structure of a model that transformers built, as plain data. worker/survey.py collects it."""
 
 import math
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import Literal
 
 from hpsearch.models.pattern import Pattern
 
-Settings = tuple[tuple[str, int], ...]  # what shapes do not show, such as the size of a head
+Settings = tuple[tuple[str, int], ...]  # facts that weight shapes do not show, such as the head size
 Use = Literal["matrix", "experts", "convolution", "other"]
 
 
@@ -40,9 +40,9 @@ class Module:
 class Part:
     """A layer, or what lies before or after the layers."""
 
-    modules: tuple[Module, ...]  # each comes after those that it holds, so the part itself is the last
+    modules: tuple[Module, ...]  # children come before their parents, so the part itself is last
     weights: tuple[Weight, ...]
-    settings: Settings = ()  # from the config, for whatever its modules do not say
+    settings: Settings = ()  # from the config, for any setting that its modules lack
     borrowed: int = 0  # how many of its parameters belong to an earlier layer
 
     @property
@@ -52,18 +52,18 @@ class Part:
 
 @dataclass(frozen=True, kw_only=True)
 class Survey:
-    auto_class: str  # the one that builds it for a trial
-    kinds: tuple[Part, ...]  # of layers
-    order: Pattern  # of the layers, each as its place among the kinds
+    auto_class: str  # the transformers class that builds it for a trial
+    kinds: tuple[Part, ...]  # the distinct layers
+    order: Pattern  # the layers in order, each as its index in `kinds`
     depth: int
-    before: Part  # the rest of the language model, but for its word table and its head
+    before: Part  # `before` and `after` are the rest of the language model, without the embedding and the head
     after: Part
     table: tuple[int, int]  # rows and width
     head: tuple[int, int]
     head_bias: bool
     is_tied: bool
     parameters: int
-    towers: int  # those of its parameters that are outside the language model
-    streams: int  # the width of what passes from layer to layer, in hidden sizes
-    repeats_layers: bool  # a token passes through them several times
-    omissions: tuple[str, ...] = ()  # a sentence for each thing that its config has and the built model lacks
+    towers: int  # the parameters outside the language model
+    streams: int  # the width of the activations between layers, as a multiple of the hidden size
+    repeats_layers: bool  # a token passes through some layers several times
+    omissions: tuple[str, ...] = ()  # one sentence for each feature that the config has but the built model lacks

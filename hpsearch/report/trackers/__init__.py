@@ -23,7 +23,7 @@ from hpsearch.core.units import GIB
 from hpsearch.report.csvfile import read_rows
 from hpsearch.report.terminal import say
 
-PARTING_SECONDS = 30  # for all of them to send what is left
+PARTING_SECONDS = 30  # how long a search waits at its end for the clients to send what is left
 
 
 class Trackers:
@@ -104,7 +104,8 @@ class _Client:
         mask_in_file(self._log, secret_values(self._tracker.environment))
         if problem:
             words = tail(self._log, 300).strip().rpartition("\n")[2]
-            say(f"{self._tracker.name} {problem}, so it may lack trials. The files are whole. See {self._log}: {words}")
+            lack = f"{self._tracker.name} {problem}, so it may lack some trials. The results on disk are complete."
+            say(f"{lack} See {self._log}: {words}")
 
     def _feed(self) -> None:
         assert self._process.stdin

@@ -1,1 +1,1 @@
-"""The guided search: beliefs about time and memory that every trial corrects, and the choice that follows from them."""
+"""The guided search: models of time and memory that every trial updates, and the choice of the next trial."""

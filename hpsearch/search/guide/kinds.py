@@ -10,16 +10,16 @@ from hpsearch.core.knobs import KNOBS, Knob
 from hpsearch.core.layout import Layout
 from hpsearch.core.result import Untried
 
-LIKELY_ENOUGH = 0.25  # to fit
-# A step may be this many times as fast as expected: with a way of splitting the model that has never run, at a higher
-# degree of one that has, and with anything else. The first is the generic profile's worst median (docs/accuracy.md).
+LIKELY_ENOUGH = 0.25  # the least probability of fitting for an option to be considered
+# How many times faster than expected a step may be: with a kind of model parallelism that has never run, with a higher
+# degree of one that has, and with any other change. The first is the generic profile's worst median (docs/accuracy.md).
 _SPLIT_ERROR, _DEGREE_ERROR, _VARIANT_ERROR = 1.43, 1.12, 1.08
-_SIZE_ERROR = 1.25  # for a larger micro-batch, where every trial had the same
+_SIZE_ERROR = 1.25  # the same for a larger micro-batch, when every trial had the same size
 
 
 @dataclass(frozen=True)
 class Kind:
-    """The layouts that have a knob above some value, or those that have it off."""
+    """The layouts whose knob is greater than `above`, or whose knob is off if `above` is None."""
 
     knob: Knob
     above: int | None
@@ -58,10 +58,10 @@ def _kinds(timed: Collection[Layout]) -> Iterator[Kind]:
 def untested(
     layouts: Sequence[Layout], costs: NDArray[np.float64], timed: Collection[Layout], misjudged: float = 1
 ) -> Iterator[Untested]:
-    """Each with its members that could win.
+    """Yields each untimed kind of layout, with a mask of its members that could win.
 
-    `costs` are those expected against the leader's, and infinite for what cannot run. The model is trusted less by the
-    factor that it has `misjudged` the leader by.
+    `costs` are the expected costs relative to the leader's, and are infinite for layouts that cannot run. `misjudged`
+    is the factor by which the cost model misjudged the leader; the larger it is, the less the model is trusted.
     """
     for kind in _kinds(timed):
         own = np.where([kind.has(layout) for layout in layouts], costs, np.inf)

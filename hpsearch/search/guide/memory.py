@@ -1,7 +1,7 @@
-"""How likely each option is to fit.
+"""Estimates how likely each option is to fit.
 
-A guess is a factor for each part of the memory. Many are drawn, and each is weighted by how well it explains the
-trials. So one OOM counts against every layout that is large in the same way, and against no other.
+A guess is a correction factor for each part of the memory. Many guesses are drawn, and each is weighted by how well it
+explains the trials. So one OOM counts against every layout that is large in the same way, and against no other.
 """
 
 from collections.abc import Sequence
@@ -20,13 +20,13 @@ _GUESSES, _GUESSES_KEPT = 20_000, 200
 # Standard deviations of the logarithm of a factor on each part.
 _PART_PRIOR_STDS = np.array([0.15, 0.25, 0.6, 0.4])  # model state, activations, logits, buffers and slack
 _UNEXPLAINED_OF_A_TWIN = 0.005
-_FLUKE = 0.01  # the chance of an OOM, or of none, for a reason that has nothing to do with the layout
+_FLUKE = 0.01  # the probability that a run's OOM, or its success, has nothing to do with the layout
 
 
 class MemoryPrior(NamedTuple):
     overall: float = 0.2  # the standard deviation of the logarithm of a factor on everything
-    scale: float = 1  # on those of the parts
-    unexplained: float = 0.03  # what no set of factors gets right about a single layout
+    scale: float = 1  # multiplies the standard deviations of the parts
+    unexplained: float = 0.03  # the error for a single layout that no set of factors explains
 
 
 _OF_A_SEARCH = MemoryPrior()
@@ -56,7 +56,7 @@ class MemoryBelief:
         return medians
 
     def _guesses(self, observations: Sequence[Observation]) -> tuple[Array, Array]:
-        """Each option's peak under the guesses that explain the observations, and how far it may lie from those."""
+        """Each option's peak under the guesses that explain the observations, and the remaining standard deviation."""
         evidence, unexplained = np.zeros(_GUESSES), self._unexplained
         for observation in observations:
             peaks = self._peaks([observation.option], self._factors)[0]
@@ -77,7 +77,7 @@ class MemoryBelief:
         return shifted, stds
 
     def twins_of(self, option: int) -> NDArray[np.bool_]:
-        """Which options differ from this one in nothing but checkpointing."""
+        """Marks the options that differ from this one only in checkpointing."""
         twins: NDArray[np.bool_] = self._bases == self._bases[option]
         return twins
 
@@ -93,7 +93,7 @@ class MemoryBelief:
 @cache
 def _drawn(prior: MemoryPrior) -> Array:
     chance = np.random.default_rng(0)
-    overall = chance.standard_t(3, _GUESSES).clip(-20, 20)  # with tails, for a trainer that is far off
+    overall = chance.standard_t(3, _GUESSES).clip(-20, 20)  # heavy tails, for a trainer that is far off
     draws = chance.standard_normal((len(_PART_PRIOR_STDS), _GUESSES))
     factors: Array = np.exp(prior.overall * overall + prior.scale * _PART_PRIOR_STDS[:, None] * draws)
     return factors

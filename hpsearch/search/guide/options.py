@@ -1,4 +1,4 @@
-"""What the guide chooses among, and what it is told."""
+"""The options that the guided search chooses among, and the observations that it learns from."""
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
@@ -14,14 +14,14 @@ from hpsearch.plan.training import TrainingPlan, with_checkpoints
 class Option:
     layout: Layout
     time: Time
-    memories: tuple[Memory, ...]  # of each stage that could turn out to be the fullest
-    layer_passes: float = 0  # of a layer over a micro-batch, one after another in a step
-    kin: tuple[Hashable, ...] = ()  # its card, its model and its job, where the options are not all of one job
+    memories: tuple[Memory, ...]  # for each stage that could turn out to need the most
+    layer_passes: float = 0  # the sequential passes of one micro-batch through one layer in a step
+    kin: tuple[Hashable, ...] = ()  # identifies its GPU, model and job, when options come from several jobs
 
 
 @dataclass(frozen=True)
 class Observation:
-    """What one trial of an option showed. Whatever it did not show is None."""
+    """What one trial of an option showed. A field is None if the trial did not show it."""
 
     option: int
     ran_out_of_memory: bool | None = None
@@ -34,7 +34,7 @@ class Observation:
 
 
 def numbered(labels: Iterable[Hashable]) -> list[int]:
-    """Equal ones get the same number, so that arrays can compare them."""
+    """Gives equal labels the same number, so that arrays can compare them."""
     numbers: dict[Hashable, int] = {}
     return [numbers.setdefault(label, len(numbers)) for label in labels]
 
@@ -46,7 +46,7 @@ def option_of(cost: CostModel, layout: Layout) -> Option:
 
 
 def options_of(plan: TrainingPlan, base: Layout, every_count: bool = True) -> list[Option]:
-    """A layout with all that could be the least that it must recompute, or with each amount that was listed."""
+    """The options for a layout: each amount of recomputation that could be the least to fit, or that was listed."""
     options = _with_whole_layers(plan, base, every_count)
     is_enough = bool(options) and options[0].layout == base and _surely_fits(plan, options[0])
     for layout in plan.selective(base):
@@ -70,7 +70,7 @@ def _with_whole_layers(plan: TrainingPlan, base: Layout, every_count: bool) -> l
     if (fewest := fewest_within(MEMORY_ERROR_FACTOR)) is None:
         return []
     counts = [count for count in plan.counts(base) if count >= fewest]
-    if not every_count:  # the two ends, and the one that is predicted to be right
+    if not every_count:  # only the two extremes, and the count that is predicted to fit
         others = (fewest_within(share) for share in (1, 1 / MEMORY_ERROR_FACTOR))
         counts = sorted({fewest, *(counts[-1] if count is None else count for count in others)})
     options = []

@@ -1,9 +1,9 @@
-"""How fast each option is likely to be.
+"""Estimates how fast each option is likely to be.
 
-This is a Gaussian process on the logarithm of measured over predicted time. Two options err alike insofar as they
-spend their time on the same parts, have like degrees of parallelism, and agree on each knob. So a slow network, once
-seen, counts against every layout by its own share of traffic, and a cheap pipeline counts in favour of deeper ones.
-The trials also weigh several hypotheses on how wrong the cost model is: everywhere, or about one kind of parallelism.
+This is a Gaussian process on the logarithm of measured over predicted time. Two options have similar errors if they
+spend their time on the same parts, have similar degrees of parallelism, and agree on each knob. So a slow network, once
+seen, counts against every layout in proportion to its communication, and a fast pipeline favours deeper ones. The
+trials also weigh several hypotheses about where the cost model is wrong: everywhere, or in one kind of parallelism.
 """
 
 from collections.abc import Sequence
@@ -33,29 +33,29 @@ _PART_PRIOR_STDS = Time(
     bubble=0.2,
     optimizer=0.5,
 )
-_OVERHEAD_PRIOR_STD = 2e-3  # seconds for each pass of a layer: some trainers are far slower to launch its kernels
+_OVERHEAD_PRIOR_STD = 2e-3  # seconds per layer pass, since some trainers launch kernels far more slowly
 _KIND_PRIOR_STD = 0.02  # for using a kind of parallelism at all
-_DOUBLING_PRIOR_STD = 0.025  # and for each doubling of its degree, or of the micro-batch
+_DOUBLING_PRIOR_STD = 0.025  # for each doubling of its degree, or of the micro-batch
 _KNOB_PRIOR_STD = 0.025
 _LAYOUT_PRIOR_STD = 0.02  # shared only by the checkpoint counts of one layout
 _RUN_TO_RUN = 0.01
-_ROUGHNESS = {0.5: 0.3, 1.0: 0.4, 2.0: 0.2, 4.0: 0.1}  # a factor on those doubts, and its chance before any trial
-# The chance that the model is good but for one kind of parallelism; and then the roughness, and the standard deviations
-# for using that kind at all and for each doubling.
+_ROUGHNESS = {0.5: 0.3, 1.0: 0.4, 2.0: 0.2, 4.0: 0.1}  # factors on the deviations above, with their priors
+# The prior probability that the model is right except for one kind of parallelism. Then follow the roughness in that
+# case, and the standard deviations for using that kind at all and for each doubling.
 _BLIND_SPOT, _BLIND_ROUGHNESS, _BLIND_STDS = 0.02, 0.7, np.array([0.2, 0.1])
-# It is as likely that no pass of a layer takes less than one of these times, because the host cannot keep up.
+# Equally likely: the trainer is CPU-bound, so that no layer pass takes less than one of these times.
 _HOST_BOUND_SECONDS = (2e-3, 3.5e-3, 6e-3)
-# Or one kind of traffic costs this many times more, as over a network that is set up wrongly.
+# The probability that one kind of communication is slower by one of these factors, as on a misconfigured network.
 _SLOW_LINK, _SLOW_LINK_FACTORS = 0.002, (5, 25)
 
 
 class TimePrior(NamedTuple):
-    """How wrong the cost model is taken to be before any run. A search's own is wide, since its trials soon tell."""
+    """How wrong the cost model is assumed to be before any run. The defaults are wide, since trials correct them."""
 
     overall: float = 0.5  # the standard deviation of the logarithm of a factor on every step
-    scale: float = 1  # on all the other doubts
-    usual_overhead: float = 0.7  # of the overhead's deviation, which is expected since no trainer is far quicker
-    of_kin: tuple[float, ...] = ()  # deviations for what only options of one card, one model or one job share
+    scale: float = 1  # multiplies all the other standard deviations
+    usual_overhead: float = 0.7  # the expected overhead, in standard deviations; trainers are rarely faster
+    of_kin: tuple[float, ...] = ()  # standard deviations of the errors that options of one GPU, model or job share
 
 
 _OF_A_SEARCH = TimePrior()
@@ -64,12 +64,12 @@ _OF_A_SEARCH = TimePrior()
 class _Hypothesis(NamedTuple):
     chance: float
     roughness: float
-    mean: Array  # of the logarithm of each option's step time
-    blind_spot: Array  # further features
+    mean: Array  # the expected logarithm of each option's step time
+    blind_spot: Array  # extra features
 
 
 class Forecast(NamedTuple):
-    """Of the logarithm of each option's step time: a normal distribution, in a row, for each hypothesis."""
+    """The distribution of each option's log step time: a mixture with one row of normals for each hypothesis."""
 
     weights: Array
     means: Array
@@ -80,7 +80,7 @@ class Forecast(NamedTuple):
         return self.weights @ self.means
 
     def quantiles(self, shares: Sequence[float]) -> Array:
-        """A row for each share, found by bisection."""
+        """The quantiles at `shares`, one row for each, found by bisection."""
         wanted, reach = np.array(shares)[:, None], 4 * self.stds.max(axis=0) + np.ptp(self.means, axis=0)
         middle = np.tile(self.mean, (len(shares), 1))
         for halvings in range(1, 20):
@@ -89,13 +89,13 @@ class Forecast(NamedTuple):
         return middle
 
     def expected_gain(self, to_beat: float) -> Array:
-        # The logistic stand-in for a normal distribution: close to it, with a tail that allows for surprises.
+        # A logistic distribution approximates the normal one, with heavier tails that allow for surprises.
         scales = 0.58 * self.stds
         gain: Array = self.weights @ (scales * np.logaddexp(0, (to_beat - self.means) / scales))
         return gain
 
     def density(self, run: Observation, logs: Array) -> Array:
-        """That a run like this one would show each of these times, but for a constant factor."""
+        """The unnormalised probability density that a run like this one shows each of these log times."""
         means, stds = self.means[:, [run.option]], np.hypot(self.stds[:, [run.option]], run.seconds_error)
         density: Array = self.weights @ (np.exp(-(((logs - means) / stds) ** 2) / 2) / stds) + 1e-300
         return density
@@ -113,7 +113,7 @@ class TimeBelief:
         usual = self.predicted + prior.usual_overhead * overhead
 
         def against_the_favourite(knob: Knob) -> Array:
-            """Whether each option uses it, and how many doublings it has."""
+            """Whether each option uses the knob, and its log2 value, both relative to the predicted best option."""
             doublings = np.log2([max(knob.value_in(layout), 1) for layout in layouts])
             both: Array = np.column_stack([doublings > 0, doublings])
             return both - both[[self.predicted.argmin()]]
@@ -156,7 +156,7 @@ class TimeBelief:
         agreement = self._knobs[:, None, :] == self._knobs[None, seen, :]
         alike = self._features @ self._features[seen].T
         alike += _KNOB_PRIOR_STD**2 * agreement.sum(axis=2) + _LAYOUT_PRIOR_STD**2 * agreement.all(axis=2)
-        # A factor on every option alike is no reason to prefer one, but it belongs in an interval.
+        # A factor on all options does not change their order, but it widens their intervals.
         overall = self._prior.overall**2 if timed or self._prior.of_kin else 0
         kindred = zip(self._prior.of_kin, self._kin, strict=True)
         shared = overall + sum(std**2 * (kin[:, None] == kin[None, seen]) for std, kin in kindred)

@@ -1,4 +1,4 @@
-"""Accelerate's YAML, for DDP or FSDP2, with the Trainer arguments that agree with it."""
+"""Writes Accelerate's YAML for DDP or FSDP2, and the Trainer arguments that go with it."""
 
 import json
 from pathlib import Path
@@ -17,8 +17,8 @@ from hpsearch.trainers.merging import Command, Values, changed_job, option_value
 from hpsearch.trainers.script import FURTHER_ARGUMENTS, MASTER_ADDR, MASTER_PORT, NODE_RANK, Script, beside_script
 
 _FILE, _TRLX_FILE = "accelerate.yaml", "trlx.yaml"
-_RIVALS = ("deepspeed_config", "megatron_lm_config", "parallelism_config", "fsdp_config", "gpu_ids")
-# Their others either conflict with the layout, or are FSDP 1's.
+_CONFLICTING = ("deepspeed_config", "megatron_lm_config", "parallelism_config", "fsdp_config", "gpu_ids")
+# The user's other FSDP settings either conflict with the layout or belong to FSDP 1.
 _KEPT_OF_FSDP = ("fsdp_auto_wrap_policy", "fsdp_transformer_layer_cls_to_wrap", "fsdp_min_num_params")
 
 
@@ -38,7 +38,7 @@ class Accelerate(HuggingFaceTrainer):
         )
         rendezvous = ("--machine_rank", NODE_RANK, "--main_process_ip", MASTER_ADDR, "--main_process_port", MASTER_PORT)
         start = command.start("accelerate", "launch", "--config_file", beside_script(_FILE), *rendezvous)
-        if hardware.device.kind == "cpu":  # there, `accelerate launch` silently starts one process
+        if hardware.device.kind == "cpu":  # on CPUs, `accelerate launch` silently starts only one process
             start = command.torchrun(hardware)
         ours = _config(run, theirs := _read(run.recipe.config))
         files = {_FILE: yaml.safe_dump(ours, sort_keys=False)}
@@ -71,14 +71,14 @@ class Accelerate(HuggingFaceTrainer):
             and finetuning.method == "full"
             and not (finetuning.master_weights or layout.zero_stage)
         ):
-            return "cannot scale the loss of weights that are in fp16 themselves: leave master_weights on"
+            return "cannot use loss scaling when the weights are stored in fp16; leave master_weights on"
         if layout.offload == OFFLOAD_OPTIMIZER:
-            return "offloads everything or nothing"
+            return "cannot offload the optimizer without the weights"
         if layout.zero_stage and run.job.hardware.device.kind == "cpu":
             return "silently runs DDP on CPUs when it is asked for FSDP"
         if layout.zero_stage == 1 and run.micro_batches > 1:
             return "has no ZeRO stage 1"
-        # Its TP and CP need changes to the training script.
+        # Accelerate's TP and CP need changes to the training script.
         return lacks_axes(layout, "tp", "pp") or trainer_arguments.lacks(run)
 
     def trial_options(self, run: Run, folder: Path) -> TrialOptions:
@@ -86,7 +86,7 @@ class Accelerate(HuggingFaceTrainer):
 
 
 def _as_trainer_arguments(run: Run) -> Values:
-    """What the YAML says of sharding, for ranks that `accelerate launch` did not start."""
+    """Restates the YAML's sharding as Trainer arguments, since `accelerate launch` does not start a trial's ranks."""
     if not run.layout.zero_stage:
         return {}
     fsdp = _config(run, _read(run.recipe.config))["fsdp_config"]
@@ -96,7 +96,7 @@ def _as_trainer_arguments(run: Run) -> Values:
 
 
 def _trlx_keys(run: Run, finetuning: Finetuning) -> dict[str, Any]:
-    """trlx counts its batches and rollouts for each process."""
+    """Returns the layout as keys of a TRLConfig. trlx counts batches and rollouts per process."""
     job, layout = run.job, run.layout
     batches = {"batch_size": job.global_batch_size // layout.dp, "minibatch_size": layout.mbs}
     rollouts = {"num_rollouts": finetuning.num_rollouts // layout.dp, "chunk_size": layout.rollout_chunk}
@@ -109,7 +109,7 @@ def _trlx_keys(run: Run, finetuning: Finetuning) -> dict[str, Any]:
 
 
 def _syncing(run: Run, command: Command) -> Values:
-    """Left alone, the Trainer holds whole gradients between micro-batches."""
+    """Makes the Trainer sync after each micro-batch. Otherwise it holds unsharded gradients between them."""
     if run.layout.zero_stage < 2:
         return {}
     theirs = option_values(command.arguments).get("accelerator-config")
@@ -126,7 +126,7 @@ def _read(text: str | None) -> dict[str, Any]:
     except yaml.YAMLError as error:
         raise InputError(f"production.config is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(content, dict) or not isinstance(content.get("fsdp_config") or {}, dict):
-        raise InputError("production.config must hold `key: value` lines, as must its fsdp_config.")
+        raise InputError("production.config must hold `key: value` lines, and so must its fsdp_config section.")
     return content
 
 
@@ -134,7 +134,7 @@ def _config(run: Run, theirs: dict[str, Any]) -> dict[str, Any]:
     hardware, layout = run.job.hardware, run.layout
     on_cpu = hardware.device.kind == "cpu"
     replicated = "NO" if hardware.world_size == 1 else "MULTI_CPU" if on_cpu else "MULTI_GPU"
-    config = {key: value for key, value in theirs.items() if key not in _RIVALS} | {
+    config = {key: value for key, value in theirs.items() if key not in _CONFLICTING} | {
         "compute_environment": "LOCAL_MACHINE",
         "distributed_type": "FSDP" if layout.zero_stage else replicated,
         "mixed_precision": "no" if run.job.precision == "fp32" else run.job.precision,
@@ -148,11 +148,11 @@ def _config(run: Run, theirs: dict[str, Any]) -> dict[str, Any]:
         config["fsdp_config"] = {
             "fsdp_version": 2,
             "fsdp_auto_wrap_policy": "TRANSFORMER_BASED_WRAP",
-            "fsdp_state_dict_type": fsdp.get("fsdp_state_dict_type", "FULL_STATE_DICT"),  # or no model is saved
+            "fsdp_state_dict_type": fsdp.get("fsdp_state_dict_type", "FULL_STATE_DICT"),  # otherwise no model is saved
             "fsdp_cpu_ram_efficient_loading": fsdp.get("fsdp_cpu_ram_efficient_loading", False),
             **{key: fsdp[key] for key in _KEPT_OF_FSDP if key in fsdp},
             "fsdp_reshard_after_forward": layout.zero_stage == 3,
-            "fsdp_activation_checkpointing": False,  # the Trainer's argument does that, and both must not
+            "fsdp_activation_checkpointing": False,  # the Trainer's argument turns it on, and only one may
             "fsdp_offload_params": layout.offload == OFFLOAD_ALL,
         }
     return config

@@ -1,4 +1,4 @@
-"""Megatron-Bridge: overrides for one of its recipes, which brings the model's other settings."""
+"""Writes overrides for a Megatron-Bridge recipe. The recipe supplies the model's other settings."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -30,7 +30,7 @@ _NARROWEST_FIRST = ("fp4", "mxfp8", "fp8", "fp16", "bf16")
 class Bridge(Trainer):
     name = "Megatron-Bridge"
     version = "0.7 and 0.8"
-    profile = "megatron"  # conf/trainer/nemo.yaml holds only for its performance recipes
+    profile = "megatron"  # conf/trainer/nemo.yaml applies only to Bridge's performance recipes
     knobs = frozenset({"tp", "pp", "vp", "cp", "ep", "mbs", "act_ckpt_layers", "zero_stage"}) | core.TUNED
     runs_trials = False
     takes_overrides = ""
@@ -53,14 +53,17 @@ class Bridge(Trainer):
         unsaid = {key: value for key, value in features.items() if key not in stated}
         further = str((stated | unsaid).get("model.mtp_num_layers"))
         layout = layout_settings(run, stated, int(further) if further.isdigit() else 0)
-        # Its scripts tell an override from an option by its form, and every key here is in every recipe of this model.
+        # Bridge's scripts would not take ++key for an override. Every key here is in every recipe of this model anyway.
         ours = [word.removeprefix("++") for word in merge_overrides([], {**shape, **unsaid, **layout})]
         replaced = override_values(ours)
         theirs = [word for word in command.arguments if not override_values([word]).keys() & replaced]
         precision, warnings = _precision(job, command.arguments)
         warnings += changed_job(stated, shape) + architecture.warnings(job.model, stated)
         warnings += mcore.padding_warnings(job.model, run.layout) + core.warnings(job, run.layout)
-        usage = f"Run it in Megatron-Bridge's checkout, with --recipe {architecture.recipe(job.model)} and your data."
+        usage = (
+            "Run this script in Megatron-Bridge's checkout, "
+            f"with --recipe {architecture.recipe(job.model)} and your data."
+        )
         start = [*command.torchrun(job.hardware), *(command.program or [_PROGRAM])]
         return Script(
             words=[*start, *theirs, *precision, FURTHER_ARGUMENTS, *ours],
@@ -70,7 +73,7 @@ class Bridge(Trainer):
         )
 
     def lacks(self, run: Run) -> str | None:
-        """Its recipes' overlaps, fp8 weights and precision-aware optimizer all need the optimizer to be sharded."""
+        """The overlaps, fp8 weights and precision-aware optimizer of Bridge's recipes all need a sharded optimizer."""
         lack = mcore.lacks_sharded_optimizer(run.layout) or mcore.lacks(run)
         caps_ranks = self._stated.get("model.moe_expert_rank_capacity_factor", "null") != "null"
         return lack or core.lacks(speedups.as_launched(run.job), run.layout, speedups.CORE, caps_ranks)
@@ -83,8 +86,8 @@ class Bridge(Trainer):
     def lacks_model(self, model: Model) -> str | None:
         if model.family.startswith("qwen3_5"):
             return (
-                "builds Qwen3.5 as a hybrid with two layers for each of the model's, which hpsearch does not write. "
-                "Use production.trainer=megatron"
+                "builds Qwen3.5 as a hybrid with two layers for each of the model's, and hpsearch cannot write that "
+                "config. Use production.trainer=megatron"
             )
         if self.recipe.command or mcore.is_described(model) or mcore.is_built_by_bridge(model):
             return None
@@ -92,16 +95,21 @@ class Bridge(Trainer):
 
 
 def _precision(job: Job, theirs: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The override that sets it, and warnings. Theirs stays, since it may name one of several ways to train in fp8."""
+    """Returns the precision override and warnings.
+
+    The user's own stays, since it may select a particular fp8 recipe.
+    """
     values, recipe = override_values(theirs), option_texts(tuple(theirs)).get("recipe", "").partition(" ")[0]
     switched_on = [name for name in ("fp4", "fp8") if values.get(f"mixed_precision.{name}", "null") != "null"]
     switched_on = [f"{name} {values.get('mixed_precision.fp8_recipe')}" for name in switched_on]
     for said in (*switched_on, values.get("mixed_precision", ""), recipe):
         if named := next((name for name in _NARROWEST_FIRST if name in said), None):
             return [], differing({"precision": named.replace("fp4", "nvfp4")}, {"precision": job.precision})
-    # Ours would replace the whole section, and so the parts of it that they set.
+    # Our override would replace the whole section, including the keys that the user set in it.
     if not (preset := speedups.preset_of(job)) or any(key.startswith("mixed_precision") for key in values):
-        return [], [f"the search is for {job.precision}, and your recipe must set that precision itself."]
+        return [], [
+            f"the search is for {job.precision}, but the launch file does not set a precision. Set it in your recipe."
+        ]
     return [f"mixed_precision={preset}"], []
 
 

@@ -1,4 +1,4 @@
-"""The recipe that comes nearest to a model, and the overrides that give it the model's features."""
+"""Finds the Bridge recipe that is closest to a model, and the overrides that give it the model's features."""
 
 import json
 from collections.abc import Mapping
@@ -8,7 +8,7 @@ from hpsearch.models.blocks import LatentAttention
 from hpsearch.trainers import mcore
 from hpsearch.trainers.merging import Values, differing
 
-# By family, and then by the number of layers.
+# Recipe names, by family and then by the number of layers.
 _RECIPES = {
     "deepseek_v2": {27: "moonlight_16b", 61: "deepseek_v3"},
     "deepseek_v3": {27: "moonlight_16b", 61: "deepseek_v3"},
@@ -19,7 +19,7 @@ _RECIPES = {
     "qwen3_moe": {48: "qwen3_30b_a3b", 94: "qwen3_235b_a22b"},
     "qwen3_next": {48: "qwen3_next_80b_a3b"},
 }
-# What a recipe may have switched on, and the model may lack.
+# These turn off features that a recipe may have and the model may lack.
 _OFF_IN_EXPERTS: Values = {
     **{"moe_layer_freq": 1, "moe_router_score_function": "softmax"},
     **dict.fromkeys(("moe_router_pre_softmax", "moe_router_enable_expert_bias"), False),
@@ -37,7 +37,7 @@ def recipe(model: Model) -> str:
 
 
 def overrides(model: Model) -> dict[str, object]:
-    """None for a plain model, whose recipe needs only its sizes, or for one that needs layers of its own."""
+    """Returns no overrides for a plain model, whose recipe needs only sizes, or for one that needs custom layers."""
     if not (mcore.is_described(model) and (features := mcore.features(model))):
         return {}
     blocks, is_hybrid = mcore.blocks_of(model), mcore.is_hybrid(model)
@@ -59,11 +59,11 @@ def overrides(model: Model) -> dict[str, object]:
 
 
 def warnings(model: Model, theirs: Mapping[str, str]) -> list[str]:
-    """The user's own overrides of a feature stay."""
+    """Returns warnings about the model's features. Where the user overrides a feature, their value is kept."""
     said = mcore.departures(model)
     if missing := mcore.gaps(model):
         lack = mcore.no_settings_for(model, missing)
-        said.append(f"Megatron's core {lack}. Only sizes are overridden, so your recipe must build this very model.")
+        said.append(f"Megatron's core {lack}. Only sizes are overridden, so your recipe must build exactly this model.")
     ours = {key: "null" if value is None else value for key, value in overrides(model).items()}
     return said + differing(
         theirs, {key: value for key, value in ours.items() if _read(theirs.get(key)) != _read(value)}
@@ -71,7 +71,7 @@ def warnings(model: Model, theirs: Mapping[str, str]) -> list[str]:
 
 
 def _read(value: object) -> object:
-    """Zero is as good as nothing."""
+    """Parses an override's value. Zero, false and null all become None."""
     try:
         return (json.loads(value.lower()) if isinstance(value, str) else value) or None
     except ValueError:

@@ -1,4 +1,4 @@
-"""The overrides for a layout's speed-ups and a job's numerics, and the user's own in the core's names."""
+"""Writes Bridge's overrides for speed-ups and numerics, and reads the user's under megatron-core's names."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,7 +10,7 @@ from hpsearch.trainers.base import Run
 from hpsearch.trainers.mcore import speedups
 from hpsearch.trainers.merging import Values
 
-CORE = Version(0, 18)  # the oldest that has the names which Bridge uses
+CORE = Version(0, 18)  # the oldest megatron-core release with the names that Bridge uses
 
 _PRESETS = {
     "bf16": "bf16_mixed",
@@ -27,7 +27,7 @@ _OVERLAPS = (
     *("tp_comm_overlap", "overlap_moe_expert_parallel_comm", "delay_wgrad_compute"),
     *("overlap_grad_reduce", "overlap_param_gather", "overlap_p2p_comm", "batch_p2p_comm"),
 )
-# What is off, where the config takes no null.
+# The values that turn a setting off where the config does not accept null.
 _OFF: Values = {
     "cuda_graph_impl": "none",
     "cuda_graph_modules": [],
@@ -36,7 +36,7 @@ _OFF: Values = {
 
 
 def as_launched(job: Job) -> Job:
-    """Its usual fp8 has current scaling."""
+    """Fills in Bridge's default fp8 recipe, which is current scaling."""
     is_open = job.precision == "fp8" and not job.numerics.fp8_recipe
     return replace(job, numerics=replace(job.numerics, fp8_recipe="tensorwise")) if is_open else job
 
@@ -57,7 +57,7 @@ def overrides(run: Run, stated: Mapping[str, str]) -> Values:
         for section, own in {"model": model, "ddp": ddp, "optimizer": speedups.of_optimizer(job)}.items()
         for key, value in own.items()
     }
-    # A dtype's name alone would stay a string, where the recipe has null.
+    # Where the recipe has null, a dtype's bare name would stay a string.
     values |= {key: _DTYPES[str(value)] for key, value in values.items() if key.endswith("_dtype")}
     # A recipe's comm_overlap wins over those sections, but most recipes have none to override.
     if any(key.startswith("comm_overlap.") for key in stated):
@@ -80,7 +80,7 @@ def overrides(run: Run, stated: Mapping[str, str]) -> Values:
 
 
 def environment(run: Run) -> dict[str, str]:
-    """Each recipe has the connections for its card, and ours would win. So they are set only for a speed-up."""
+    """Each recipe sets the CUDA connections for its GPU, so we override them only where a speed-up needs it."""
     layout, values = run.layout, speedups.environment(run.job, run.layout)
     is_needed = layout.tp_overlap or layout.ep_overlap or speedups.uses_fsdp(layout)
     return {name: value for name, value in values.items() if is_needed or name != speedups.CONNECTIONS}
@@ -99,10 +99,10 @@ def as_settings(job: Job, stated: Mapping[str, str]) -> dict[str, str]:
     scaling = next((recipe for recipe, word in _SCALINGS.items() if f"_{word}_scaling" in preset), None)
     named = {name: "on" for name in ("fp4", "fp8") if name in preset}
     named["fp8_recipe"] = "mxfp8" if "mxfp8" in preset else scaling or "tensorwise" * (job.precision == "fp8")
-    ignored = ("ddp.grad_reduce_in_fp32",)  # since mixed_precision wins over it
+    ignored = ("ddp.grad_reduce_in_fp32",)  # mixed_precision overrides it
     return named | {key.rpartition(".")[2]: text.lower() for key, text in stated.items() if key not in ignored}
 
 
 def _has_own_precision(stated: Mapping[str, str]) -> bool:
-    """Only then is it sure to be a section, rather than a preset's name."""
+    """Returns whether the user sets a key in mixed_precision, which proves that it is a section and not a preset."""
     return any(key.startswith("mixed_precision.") for key in stated)

@@ -21,7 +21,7 @@ from hpsearch.trainers.script import Script
 class Builtin(Trainer):
     name = "the built-in engine"
     profile = "torch"
-    # It runs no CP, but is planned with it where nothing is run. See search/evidence.py.
+    # It cannot run CP, but plans include CP when nothing is run. See search/evidence.py.
     knobs = frozenset({"tp", "pp", "vp", "cp", "ep", "mbs", "act_ckpt_layers", "zero_stage"})
     is_builtin = runs_our_code = serves = True
     is_exported = False
@@ -44,7 +44,7 @@ class Builtin(Trainer):
         return self.name
 
     def profile_for(self, production: Trainer | None, asked: str | None, runs_trials: bool) -> str:
-        """It is the default engine, so a plan need not be for it."""
+        """This is the default engine, so a search without trials may predict for another trainer."""
         if not runs_trials:
             return asked or (production or self).profile
         if asked not in (None, self.profile):

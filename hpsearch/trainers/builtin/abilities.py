@@ -1,4 +1,4 @@
-"""What the torch and transformers of this Python can run. It imports neither.
+"""Finds what the locally installed torch and transformers can run, without importing either.
 
 The worker uses private parts of torch, so a release that is newer than any tested is tried on a toy model first.
 """
@@ -53,7 +53,7 @@ _FEATURES = (
 
 
 def why_no_ranks() -> str | None:
-    """A checkout on PYTHONPATH states no version, so the ranks judge that one."""
+    """Returns why the worker cannot run here. A checkout on PYTHONPATH has no version, so the ranks check that."""
     for library in OLDEST:
         version = libraries.installed_version(library)
         if version is None and find_spec(library) is None:
@@ -72,11 +72,11 @@ def why_no_traces() -> str | None:
 
 
 def rules_of_torch(notes: list[str]) -> tuple[Rule, ...]:
-    """They leave out the layouts that the built-in engine cannot run on the installed release."""
+    """Returns rules that exclude the layouts which the built-in engine cannot run on the installed torch."""
     if not (version := _untested_torch()):
         return ()
     newest, failures = NEWEST_TESTED_TORCH, _failures(version)
-    notes.append(f"torch {version} is newer than {newest}, the last that the built-in engine is tested with.")
+    notes.append(f"torch {version} is newer than {newest}, the latest release that the built-in engine is tested with.")
     rules: list[Rule] = []
     for feature in _FEATURES:
         if failure := failures.get(feature.example):
@@ -97,7 +97,10 @@ def _untested_torch() -> str | None:
 
 @cache
 def _failures(version: str) -> dict[Layout, str | None]:
-    """Where nothing can be traced, a failure says nothing of a feature, and real trials have to tell."""
+    """Tries each feature on a toy model.
+
+    If even the plainest layout fails, features are left for real trials to test.
+    """
     with LocalLauncher() as launcher:
         if failure := _trace(launcher, _PLAINEST):
             return {_PLAINEST: failure}
@@ -105,7 +108,7 @@ def _failures(version: str) -> dict[Layout, str | None]:
 
 
 def _trace(launcher: Launcher, layout: Layout) -> str | None:
-    """Returns why it failed."""
+    """Traces a layout of the toy model, and returns why that failed, or None."""
     spec = TrialSpec(
         model=_TOY,
         global_batch_size=4,

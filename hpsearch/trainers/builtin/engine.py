@@ -1,4 +1,4 @@
-"""A trial of the built-in engine: its spec, its launch, and what its ranks report."""
+"""Runs a trial of the built-in engine: writes its spec, launches it, and reads its ranks' reports."""
 
 import re
 import statistics
@@ -43,7 +43,7 @@ _FAILED_IMPORT = re.compile(r"^(?:Import|ModuleNotFound)Error: (.*)\s*\Z", re.MU
 
 
 def versions() -> dict[str, str | None]:
-    """A library may be missing here, where nothing is run or where the ranks have an environment of their own."""
+    """A version is None if the library is not installed here, as in a plan or when ranks have their own environment."""
     return {"worker": str(_REVISION)} | {library: libraries.installed_version(library) for library in OLDEST}
 
 
@@ -56,10 +56,10 @@ class TorchEngine:
     cache: Path | None = None  # for compiled kernels
     cluster: Cluster = field(default_factory=Cluster)
     profile: bool = False
-    imports_start_cuda: threading.Event = field(default_factory=threading.Event)  # so no rank can be forked
+    imports_start_cuda: threading.Event = field(default_factory=threading.Event)  # once set, ranks cannot be forked
 
     def run(self, order: Order, estimate: Estimate | None, folder: Path) -> Outcome:
-        """A slice has no estimate."""
+        """Runs one trial. `estimate` is None for a single-device profile (a slice)."""
         outcome = self._attempt(order, estimate, folder)
         if not self.imports_start_cuda.is_set() and _FORKED_CUDA.search(outcome.message):
             self.imports_start_cuda.set()
@@ -107,33 +107,33 @@ class TorchEngine:
 
 @dataclass(frozen=True)
 class Reports:
-    """The observer of ranks that report for themselves."""
+    """Observes a trial whose ranks write their own reports."""
 
     spec: TrialSpec
     launch: Launch
 
     def has_seen_enough(self) -> bool:
-        return False  # the ranks decide that for themselves
+        return False  # the ranks decide when to stop
 
     def outcome(self, ending: Ending) -> Outcome:
         return read_outcome(self.spec, self.launch, ending)
 
 
 def _shortened(layout: Layout, global_batch_size: int) -> tuple[int, int] | None:
-    """Two short steps to time in place of a long one, where that saves two thirds of its time or more."""
+    """Returns the micro-batch counts of two short steps to time in place of a long one, if that saves two thirds."""
     few = max(layout.micro_batches_to_fill(), _FEWEST_IN_A_SHORT_STEP)
     return (few, 3 * few) if layout.micro_batches(global_batch_size) >= 12 * few else None
 
 
 def read_outcome(spec: TrialSpec, launch: Launch, ending: Ending) -> Outcome:
-    """Every rank must report success, on the layout that was asked for. Anything less is a failure."""
+    """A trial succeeds only if every rank reports success, on the layout that was asked for."""
     found = [_read_report(launch.folder, rank) for rank in range(launch.ranks)]
     if failure := _failure(found, launch, ending):
         if NO_GPU in failure.message:
             raise SchedulerError(f"No trial can run: {failure.message}. Install a build of torch that has CUDA.")
         if not any(found) and (cause := failed_import(launch, ending.rank)):
-            fix = "Install what is lacking there, or see docs/engine.md for a container without a network"
-            raise SchedulerError(f"No trial can run in the ranks' Python: {cause}. {fix}.")
+            fix = "Install the missing package there, or see docs/engine.md for a container without a network"
+            raise SchedulerError(f"No trial can run in the ranks' Python environment: {cause}. {fix}.")
         return failure
     reports = [report for report in found if report]
     for report in reports:
@@ -145,7 +145,7 @@ def read_outcome(spec: TrialSpec, launch: Launch, ending: Ending) -> Outcome:
         return Outcome(Status.OK, allocated_bytes=allocated)
     if spec.task == "slice":
         return Outcome(Status.OK, pieces=reports[0].pieces, gpu=reports[0].gpu)
-    timed = outcomes.from_steps(reports[0].steps, spec.budget)  # each is the slowest rank's time, on which all agree
+    timed = outcomes.from_steps(reports[0].steps, spec.budget)  # all ranks report the slowest rank's time
     if not timed.step_times:
         return timed
     return replace(
@@ -158,14 +158,14 @@ def read_outcome(spec: TrialSpec, launch: Launch, ending: Ending) -> Outcome:
 
 
 def failed_import(launch: Launch, rank: int) -> str | None:
-    """Of a rank that never came to its layout, and so would fail on any other."""
+    """Returns the import error that ended a rank. Such a rank never reached its layout, and would fail on any other."""
     match = _FAILED_IMPORT.search(tail(log_file(launch.folder, rank)))
     return match[1].rstrip(".") if match else None
 
 
 def _failure(reports: Sequence[RankReport | None], launch: Launch, ending: Ending) -> Outcome | None:
     failed = [(rank, report) for rank, report in enumerate(reports) if report and report.status is not Status.OK]
-    # Running out of memory is always a cause. Among other errors, the later ones are peers that lost the first.
+    # Running out of memory is always the root cause. Of other errors the first is, since later ones are from its peers.
     failed.sort(key=lambda pair: (pair[1].status is Status.ERROR, _cause(pair[1]).is_echo, pair[1].finished_at))
     died_first = ending.exit_code < 0 and reports[ending.rank] is None
     if failed and ending.reason not in ("host_oom", "lost"):

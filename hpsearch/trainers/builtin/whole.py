@@ -1,4 +1,4 @@
-"""Models that the built-in engine runs whole. Their other layouts can be predicted, or timed on another trainer."""
+"""Some models run unsplit on the built-in engine. Their other layouts are predicted, or timed on another trainer."""
 
 from dataclasses import replace
 
@@ -18,7 +18,9 @@ def splits_model(layout: Layout) -> bool:
 
 
 def refusal(job: Job, layout: Layout) -> str | None:
-    return f"the built-in engine runs {job.model.family} only whole" if splits_model(layout) else None
+    return (
+        f"the built-in engine supports only data parallelism for {job.model.family}" if splits_model(layout) else None
+    )
 
 
 def is_limited(space: Space) -> bool:
@@ -30,6 +32,6 @@ def unlimited(space: Space) -> Space:
 
 
 def as_if_it_could_split(profile: Profile) -> Profile:
-    """Any trainer that splits these models has kernels for their attention and their scans."""
+    """Any trainer that can split these models also has fast kernels for their attention and their scans."""
     name = f"{profile.name} as if it could split this model"
     return replace(profile, name=name, fused=profile.fused | {"scan"}, flexible_attention=True)

@@ -1,4 +1,4 @@
-"""DeepSpeed's JSON, with the Trainer arguments that agree with it."""
+"""Writes DeepSpeed's JSON, and the Trainer arguments that go with it."""
 
 import json
 from pathlib import Path
@@ -34,7 +34,7 @@ class DeepSpeed(HuggingFaceTrainer):
     own_libraries = ("deepspeed",)
 
     def own_settings(self, job: Job) -> OwnSettings:
-        """ZeRO++ keeps a second copy of the weights, which it shards within each group of so many ranks."""
+        """ZeRO++ keeps a second copy of the weights, sharded within each group of zero_hpz_partition_size ranks."""
         group = _secondary_group(self.recipe.config, job)
         return OwnSettings(spare_bytes=ELEMENT_BYTES[job.precision] / group if group else 0)
 
@@ -58,8 +58,8 @@ class DeepSpeed(HuggingFaceTrainer):
                     beside_script(_FILE),
                 ],
                 files=files,
-                usage=f"Give it a script whose PipelineModule has {run.layout.pp} stages, of {stages} layers, "
-                f"and recomputes {'every layer' if run.layout.act_ckpt_layers else 'nothing'}.",
+                usage=f"Pass this script a training script whose PipelineModule has {run.layout.pp} stages, of "
+                f"{stages} layers, and recomputes {'every layer' if run.layout.act_ckpt_layers else 'nothing'}.",
             )
         program = trainer_arguments.program_with_arguments(run, command, {"deepspeed": beside_script(_FILE)})
         theirs = _read(run.recipe.config)
@@ -87,12 +87,14 @@ class DeepSpeed(HuggingFaceTrainer):
         if layout.tp > 1 and (layout.zero_stage == 3 or layout.offload):
             return "is not searched with TP under ZeRO 3 or offload"
         if finetuning.optimizer == "adafactor" and (layout.zero_stage or run.job.precision != "fp32"):
-            return "flattens the matrices that Adafactor factors, which would change what the model learns"
+            return (
+                "flattens the weight matrices that Adafactor needs to factor, which would change what the model learns"
+            )
         return trainer_arguments.lacks(run)
 
     def lacks_job(self, job: Job) -> str | None:
         if job.finetuning and job.finetuning.objective == "ppo":
-            return "does not run our PPO, which engine=accelerate does"
+            return "cannot run hpsearch's PPO loop, which needs engine=accelerate"
         return trainer_arguments.lacks_job(job, self.recipe)
 
     def has_sequence_parallel(self, job: Job) -> bool:
@@ -110,12 +112,12 @@ def _read(text: str | None) -> dict[str, Any]:
         raise InputError(f"production.config is not valid JSON: {error}.") from None
     sections = ("zero_optimization", "bf16", "fp16", "tensor_parallel")
     if not isinstance(content, dict) or not all(isinstance(content.get(key, {}), dict) for key in sections):
-        raise InputError(f"production.config must be a JSON object, as must its {', '.join(sections)}.")
+        raise InputError(f"production.config must be a JSON object, and so must its sections {', '.join(sections)}.")
     return content
 
 
 def _secondary_group(text: str | None, job: Job) -> int:
-    """0 where it is off, as it is with DeepSpeed's default of 1. DeepSpeed cuts a larger one to the job's size."""
+    """Returns the size of ZeRO++'s secondary group, or 0 if it is off. DeepSpeed caps it at the job's size."""
     size = str(_read(text).get("zero_optimization", {}).get(_SECONDARY_GROUP))
     return min(int(size), job.hardware.world_size) if size.isdecimal() and int(size) > 1 else 0
 
@@ -123,17 +125,18 @@ def _secondary_group(text: str | None, job: Job) -> int:
 def config(run: Run) -> dict[str, Any]:
     job, layout, theirs = run.job, run.layout, _read(run.recipe.config)
     zero = {key: value for key, value in theirs.get("zero_optimization", {}).items() if "offload" not in key}
-    if layout.pp == 1:  # the Trainer then sizes them by the model. DeepSpeed's own take gigabytes
+    if layout.pp == 1:  # "auto" makes the Trainer size them to the model; DeepSpeed's defaults take gigabytes
         zero = dict.fromkeys(_SIZED_BY_THE_MODEL[: 3 if layout.zero_stage == 3 else 1], "auto") | zero
-    if layout.zero_stage == 3:  # or the Trainer would save no weights that can be loaded without DeepSpeed
+    if layout.zero_stage == 3:  # otherwise the saved weights cannot be loaded without DeepSpeed
         zero.setdefault("stage3_gather_16bit_weights_on_model_save", True)
     on_cpu = job.hardware.device.kind == "cpu"
-    if layout.zero_stage and layout.pp == 1 and not on_cpu:  # predictions assume it, and only stage 3 has it by default
+    # Predictions assume overlap, which only stage 3 has by default.
+    if layout.zero_stage and layout.pp == 1 and not on_cpu:
         zero.setdefault("overlap_comm", True)
     for key in ("offload_optimizer", "offload_param")[: layout.offload]:
         zero[key] = {"device": "cpu", "pin_memory": not on_cpu}
     merged = {key: value for key, value in theirs.items() if key not in ("bfloat16", "tensor_parallel")} | {
-        # The Trainer checks this against all ranks, where DeepSpeed counts only the replicas.
+        # The Trainer checks this against all ranks, whereas DeepSpeed counts only data-parallel replicas.
         "train_batch_size": job.global_batch_size if layout.tp == 1 else "auto",
         "train_micro_batch_size_per_gpu": layout.mbs,
         "gradient_accumulation_steps": run.micro_batches,
@@ -146,13 +149,13 @@ def config(run: Run) -> dict[str, Any]:
     is_adamw = (job.finetuning or Finetuning()).optimizer in ("adamw", "adamw_unfused")
     if not is_adamw:
         merged["zero_allow_untested_optimizer"] = True
-    if layout.offload and (on_cpu or not is_adamw):  # or it would be swapped for DeepSpeed's own Adam
+    if layout.offload and (on_cpu or not is_adamw):  # otherwise DeepSpeed swaps in its own Adam
         merged["zero_force_ds_cpu_optimizer"] = False
     return {key: value for key, value in merged.items() if value != "auto" or layout.pp == 1}
 
 
 def _has_auto_tp(model: Model) -> bool:
-    """AutoTP finds projections by their names. It is searched for dense models with Llama's modules and tables."""
+    """AutoTP finds projections by name, so it is searched only for dense models with Llama's modules and embeddings."""
     is_like_llama = shape_of(model).modules is LlamaLike.modules and not (model.inspected or shape_of(model).vision)
     return is_like_llama and not model.num_experts and model.embedding.scale == 1
 
@@ -160,9 +163,12 @@ def _has_auto_tp(model: Model) -> bool:
 def _lacks_pipeline(run: Run) -> str | None:
     layout, model = run.layout, run.job.model
     if not run.recipe.has_pipeline_script:
-        return "pipelines only a PipelineModule: with engine=deepspeed, list pipeline_parallel_sizes to search that"
+        return (
+            "needs a script with a PipelineModule for PP; if you have one, "
+            "list pipeline_parallel_sizes with engine=deepspeed"
+        )
     if model.num_decoder_layers or model.inspected or shape_of(model).vision or layout.zero_stage > 1:
-        return "pipelines only a known single stack of layers, under ZeRO 0 or 1"
+        return "is searched with PP only for known models with a single stack of layers, under ZeRO 0 or 1"
     if 0 < layout.act_ckpt_layers < max(layout.stage_layers):
         return "recomputes all of a pipeline's layers, or none"
     return lacks_axes(layout, "tp", "vp", "cp", "ep")

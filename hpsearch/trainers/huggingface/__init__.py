@@ -1,4 +1,4 @@
-"""What Accelerate and DeepSpeed share: both run under transformers' Trainer, or under TRL's trainers."""
+"""The base of Accelerate and DeepSpeed, which both run under transformers' Trainer or TRL's trainers."""
 
 from abc import abstractmethod
 from pathlib import Path

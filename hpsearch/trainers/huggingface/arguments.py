@@ -24,7 +24,7 @@ _OPTIMIZERS = {
     "rmsprop": "rmsprop",
 }
 _METHOD_OPTIONS = {"load-in-4bit": "qlora_4bit", "load-in-8bit": "qlora_8bit", "use-peft": "lora"}
-_RIVALS = "(no-)?((gradient|activation)-checkpointing.*|bf16|fp16)|fsdp.*|deepspeed|parallelism-config"
+_CONFLICTING = "(no-)?((gradient|activation)-checkpointing.*|bf16|fp16)|fsdp.*|deepspeed|parallelism-config"
 _HAS_INTERVAL, _DROPS_OLD_NAMES = Version(5, 16), Version(6, 0)
 
 RELEASES = Releases(
@@ -38,7 +38,7 @@ def values(run: Run) -> Values:
     layout, on_cpu = run.layout, run.job.hardware.device.kind == "cpu"
     return {
         "per_device_train_batch_size": layout.mbs,
-        "per_device_eval_batch_size": layout.mbs,  # or it would be 8, whatever fits
+        "per_device_eval_batch_size": layout.mbs,  # the default of 8 may not fit
         "gradient_accumulation_steps": run.micro_batches,
         "auto_find_batch_size": "false",
         "bf16": json.dumps(run.job.precision == "bf16"),
@@ -50,7 +50,10 @@ def values(run: Run) -> Values:
 
 
 def _checkpointing(run: Run) -> Values:
-    """Every release before 6 takes the old names. From 5.23 new ones win over them, even from a --config file."""
+    """Every release before 6 accepts the old names.
+
+    From 5.23 the new names override them, even from a --config file.
+    """
     has_new_names = any(name.startswith("activation-checkpointing") for name, _ in run.recipe.filed_options)
     is_new = has_new_names or (run.recipe.version is not None and run.recipe.version >= _DROPS_OLD_NAMES)
     name = "activation_checkpointing" if is_new else "gradient_checkpointing"
@@ -65,13 +68,13 @@ def _recomputes_some(run: Run) -> bool:
 
 
 def program_with_arguments(run: Run, command: Command, more: Values) -> Sequence[str]:
-    arguments = merge_options(command.arguments, {**values(run), **more}, _RIVALS)
+    arguments = merge_options(command.arguments, {**values(run), **more}, _CONFLICTING)
     return [*command.program, *arguments, FURTHER_ARGUMENTS] if command.program else [FURTHER_ARGUMENTS, *arguments]
 
 
 def usage(run: Run, command: Command) -> str:
-    """With what no Trainer argument can set."""
-    lines = [] if command.program else ["Give it your Trainer script and that script's other arguments."]
+    """Returns the launch file's usage note, which includes the assumptions that no Trainer argument can set."""
+    lines = [] if command.program else ["Pass your Trainer script and its other arguments to this script."]
     if finetuning := run.job.finetuning:
         loaded = f"{finetuning.method[6]} bits" if finetuning.is_quantised else _loaded_as(run, finetuning)
         loaded += " without prepare_model_for_kbit_training" * finetuning.is_quantised
@@ -82,8 +85,8 @@ def usage(run: Run, command: Command) -> str:
     lines.append(f"These arguments set the global batch to {run.job.global_batch_size}{optimizer}.")
     if _recomputes_some(run):
         lines.append(
-            f"Recomputing only every n-th layer needs transformers {_HAS_INTERVAL} or newer. "
-            "An older one recomputes them all. To search for that, set production.trainer and production.version."
+            f"Recomputing only every n-th layer needs transformers {_HAS_INTERVAL} or newer. An older release "
+            "recomputes every layer. To search for an older release, set production.trainer and production.version."
         )
     return "\n".join(lines)
 
@@ -93,7 +96,7 @@ def _loaded_as(run: Run, finetuning: Finetuning) -> Precision:
 
 
 def _of_workload(run: Run) -> Values:
-    """Theirs stay, unless the search was told of a workload."""
+    """Returns the workload's arguments. If the search was given no workload, the user's own arguments stay."""
     if not (finetuning := run.job.finetuning):
         return {}
     values: dict[str, object] = {"optim": _OPTIMIZERS[finetuning.optimizer], "ddp_find_unused_parameters": "false"}
@@ -105,7 +108,7 @@ def _of_workload(run: Run) -> Values:
 
 
 def _method_warnings(run: Run, theirs: dict[str, str]) -> list[str]:
-    """For the options of TRL's own scripts."""
+    """Warns where the options of TRL's scripts disagree with the fine-tuning method of the search."""
     finetuning = run.job.finetuning or Finetuning()
     on = {name for name, value in theirs.items() if value.lower() != "false"}
     methods = [method for option, method in _METHOD_OPTIONS.items() if option in on]
@@ -119,7 +122,7 @@ def _method_warnings(run: Run, theirs: dict[str, str]) -> list[str]:
 
 
 def _their_options(run: Run, command: Command) -> dict[str, str]:
-    """Those of the command win over those of the YAML file that it names."""
+    """Returns the user's options. The command's override those of the YAML file that it names."""
     several = {name: " ".join(sorted(words[1:])) for name, words in options_of(command.arguments) if words[2:]}
     return dict(run.recipe.filed_options) | option_values(command.arguments) | several
 
@@ -136,7 +139,7 @@ def warnings(run: Run, command: Command) -> list[str]:
 
 
 def _batch_warnings(run: Run, theirs: dict[str, str]) -> list[str]:
-    """The Trainer has no argument for the global batch, so theirs is known only where they give both its factors."""
+    """The Trainer has no global batch argument, so the user's is known only if they give both of its factors."""
     factors = [theirs.get(name, "") for name in ("per-device-train-batch-size", "gradient-accumulation-steps")]
     if not all(factor.isdigit() for factor in factors):
         return []
@@ -144,13 +147,13 @@ def _batch_warnings(run: Run, theirs: dict[str, str]) -> list[str]:
     if batch == run.job.global_batch_size:
         return []
     return [
-        f"your command has a global batch of {batch} on these GPUs, and this has {run.job.global_batch_size}. "
+        f"your command has a global batch of {batch} on these GPUs, but the search is for {run.job.global_batch_size}. "
         "If yours is right, set global_batch_size and search again."
     ]
 
 
 def lacks_job(job: Job, recipe: Recipe) -> str | None:
-    return "has no fp8 under the Trainer's own arguments" if job.precision == "fp8" else None
+    return "cannot turn on fp8 through the Trainer's arguments" if job.precision == "fp8" else None
 
 
 def lacks(run: Run) -> str | None:
@@ -158,9 +161,9 @@ def lacks(run: Run) -> str | None:
     if finetuning.is_quantised and (layout.zero_stage == 3 or layout.tp > 1):
         return "cannot shard quantised weights without changes to the training script"
     if run.job.model.num_decoder_layers and _recomputes_some(run):
-        return "recomputes all of an encoder and a decoder, or nothing"
+        return "recomputes every layer or none in an encoder-decoder model"
     if finetuning.objective in ("dpo", "grpo") and _recomputes_some(run):
-        return "recomputes every layer or none under DPO and GRPO, since TRL drops the interval"
+        return "recomputes every layer or none under DPO and GRPO, since TRL ignores every_n_layers"
     if (version := run.recipe.version) and version < _HAS_INTERVAL and _recomputes_some(run):
         return f"recomputes every layer or none under transformers {version}, which has no every_n_layers"
     return lacks_axes(layout, "cp", "ep") or lacks_checkpoint_interval(layout)

@@ -1,4 +1,4 @@
-"""Trials under transformers' Trainer: hpsearch.worker.tuning, run with the arguments of the launch file."""
+"""Runs trials under transformers' Trainer, by starting hpsearch.worker.tuning with the launch file's arguments."""
 
 import itertools
 import threading
@@ -24,7 +24,7 @@ from hpsearch.trainers.merging import Values, merge_options
 
 @dataclass(frozen=True)
 class TrialOptions:
-    """What a trial needs in place of the config file that a launch names."""
+    """What a trial uses in place of the config file that a launch file names."""
 
     arguments: Values  # for the Trainer
     files: dict[str, str] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class TuningEngine:
     job: Job
     recipe: Recipe
     options_of: Callable[[Run, Path], TrialOptions]
-    libraries: Sequence[str]  # that its ranks import beyond torch and transformers
+    libraries: Sequence[str]  # imported by the ranks, besides torch and transformers
     settings: TrialSettings
     attempts: Attempts
     cache: Path  # for the operators that DeepSpeed builds
@@ -69,7 +69,7 @@ class TuningEngine:
             return self.attempts.run(order, launch, files, lambda: pytorch.Reports(spec.trial, launch))
 
     def spec_of(self, order: Order, estimate: Estimate | None, folder: Path) -> tuple[TuningSpec, dict[str, str]]:
-        """With the other files that it names."""
+        """Returns the trial's spec, and the other files that the spec names."""
         job, run = self.job, Run(self.job, order.layout, self.recipe)
         assert job.finetuning
         trial = TrialSpec(
@@ -90,7 +90,10 @@ class TuningEngine:
 
     @contextmanager
     def _build_folder(self) -> Iterator[Path]:
-        """No two running trials share one, so any lock in it was left by a killed build, and would hang the next."""
+        """Lends a build folder that no running trial uses.
+
+        Any lock in it is from a killed build, and would hang this one.
+        """
         with self._lock:
             number = next(number for number in itertools.count() if number not in self._busy)
             self._busy.add(number)

@@ -1,4 +1,4 @@
-"""Trials of a user's own script for the Trainer: its command, with the edits that give it each layout."""
+"""Runs trials of the user's own Trainer script, by editing its command for each layout."""
 
 import re
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ from hpsearch.trainers.huggingface import log
 from hpsearch.trainers.merging import Command, merge_options, option_values
 from hpsearch.trainers.script import FURTHER_ARGUMENTS, MASTER_ADDR, MASTER_PORT, NODE_RANK, Script, search_path
 
-# A trial is stopped long before that, so its script never gets to saving or uploading the model.
+# A trial is stopped long before this step, so the script never saves or uploads the model.
 TRIAL_STEPS = 1_000_000
 LOG_FORMAT = LogFormat(
     step_time=rf"\| *(?P<step>\d+)/{TRIAL_STEPS} \[[^,\]]*, +{log.RATE}",
@@ -28,17 +28,17 @@ LOG_FORMAT = LogFormat(
     layout="",
     loss=r"\{'loss': '?(?P<loss>[-+\d.e]+|nan|inf)",
 )
-# The progress bar then shows each step's own time.
+# These make the progress bar show each step's own time, without smoothing.
 _OF_A_TRIAL = {"TQDM_SMOOTHING": "1", "TQDM_MININTERVAL": "0", "TQDM_MINITERS": "1", "WANDB_MODE": "disabled"}
 _VISIBLE = "CUDA_VISIBLE_DEVICES="
 _OF_THE_NODES = "num-(processes|machines)|machine-rank|main-process-.*|rdzv-.*|gpu-ids|deepspeed-(hostfile|multinode.*)"
 
 
 class Tuning(Protocol):
-    """The user's job, as its reader knows it."""
+    """What this trainer needs from the reader of the user's job."""
 
     def launch(self, run: Run) -> tuple[Command, dict[str, str]]:
-        """Its command, and the changed copies of its files, by their names."""
+        """Returns the job's command for this run, and the edited copies of its files by name."""
 
     def lacks(self, run: Run) -> str | None: ...
 
@@ -98,7 +98,7 @@ class OwnCommand(ExternalTrainer):
         )
 
     def with_extras(self, words: Sequence[str], run: Run) -> Sequence[str]:
-        return words  # they are among its edits
+        return words  # extra knobs were applied with the other edits
 
     def identity(self, job: Job, settings: TrialSettings) -> dict[str, Any]:
         return super().identity(job, settings) | {"settings": fingerprint({"values": self.tuning.values})}
@@ -109,12 +109,12 @@ class OwnDeepSpeedCommand(OwnCommand):
 
 
 def _start(command: Command, hardware: Hardware) -> list[str]:
-    """Its own launcher holds node counts, so that part is written anew."""
+    """Rewrites the launcher part of the user's command, since that holds node counts."""
     starter = PurePath(command.starter).name
     command = replace(command, wrapper=_on_their_gpus(command, hardware))
     if starter.startswith("python") and hardware.world_size == 1 and "-m" not in command.starter_options:
         return [*command.wrapper, command.starter]
-    if starter != "accelerate" or hardware.device.kind == "cpu":  # there, `accelerate launch` starts one process
+    if starter != "accelerate" or hardware.device.kind == "cpu":  # on CPUs, `accelerate launch` starts only one process
         return command.torchrun(hardware)
     nodes = {"num_processes": hardware.world_size, "num_machines": hardware.num_nodes, "machine_rank": NODE_RANK}
     nodes |= {"main_process_ip": MASTER_ADDR, "main_process_port": MASTER_PORT, "rdzv_backend": "static"}
@@ -123,7 +123,7 @@ def _start(command: Command, hardware: Hardware) -> list[str]:
 
 
 def _on_their_gpus(command: Command, hardware: Hardware) -> tuple[str, ...]:
-    """On a shared machine, the others may be in use. A list of another length than the search's is left out."""
+    """Keeps the user's choice of GPUs, since the others may be in use. A list of the wrong length is dropped."""
     options, others = option_values(command.starter_options), [word for word in command.wrapper if _VISIBLE not in word]
     named = (word.partition("=")[2] for word in command.wrapper if _VISIBLE in word)
     chosen = (options.get("include") or options.get("gpu-ids") or next(named, "")).removeprefix("localhost:")

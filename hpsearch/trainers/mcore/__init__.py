@@ -1,4 +1,4 @@
-"""What Megatron-LM, NeMo and Megatron-Bridge have in common, since all three stand on Megatron's core."""
+"""What Megatron-LM, NeMo and Megatron-Bridge have in common, since all three are built on megatron-core."""
 
 from hpsearch.trainers.mcore.features import features
 from hpsearch.trainers.mcore.gaps import departures, gaps, is_built_by_bridge, is_described, no_settings_for, or_bridge

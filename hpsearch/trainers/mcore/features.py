@@ -1,4 +1,4 @@
-"""What sets a model apart from a plain GPT, Llama or Mixtral, in the names of the core's config."""
+"""The features that set a model apart from a plain GPT, Llama or Mixtral, as megatron-core settings."""
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
@@ -11,7 +11,7 @@ from hpsearch.trainers.merging import Values
 
 ROPE_SCALING, PARTIAL_ROPE, QK_NORM = "RoPE scaling", "partly rotated heads", "QK norm"
 BALANCING_LOSS, PREDICTION = "a balancing loss", "multi-token prediction"
-# What Megatron-LM takes where it is told nothing, unless that is None or false.
+# Megatron-LM's defaults, other than those that are None or false.
 DEFAULTS: Values = {
     **{"kv_lora_rank": 32, "qk_head_dim": 128, "qk_pos_emb_head_dim": 64, "v_head_dim": 128},
     **{"rotary_percent": 1.0, "rope_scaling_factor": 8.0, "rotary_scaling_factor": 1.0, "mscale": 1.0},
@@ -26,7 +26,7 @@ DEFAULTS: Values = {
 
 @lru_cache(maxsize=64)
 def features(model: Model) -> Mapping[str, Values]:
-    """Each that it has, by a name for messages, with its settings. A list has an entry for each layer."""
+    """Maps the name of each feature that the model has to its settings. A list has an entry for each layer."""
     blocks = blocks_of(model)
     every = {
         **_of_attention(model),
@@ -66,7 +66,7 @@ def _of_attention(model: Model) -> dict[str, Values]:
 
 def _latent(model: Model, attention: LatentAttention) -> Values:
     eps = attention.latent_norm.eps
-    # The config's own default is YaRN, and the fused kernel has nothing else.
+    # The config defaults to YaRN, and the fused kernel supports nothing else.
     unscaled = {"rope_type": "rope", "rotary_scaling_factor": 1.0, "apply_rope_fusion": False}
     return {
         "multi_latent_attention": True,
@@ -75,7 +75,7 @@ def _latent(model: Model, attention: LatentAttention) -> Values:
         "qk_head_dim": attention.head_dim - attention.rotary_dim,
         "qk_pos_emb_head_dim": attention.rotary_dim,
         "v_head_dim": attention.value_dim,
-        "qk_layernorm": True,  # here, the norms of the latents
+        "qk_layernorm": True,  # in latent attention, this means the norms of the latents
         "attention_latent_norm_epsilon": eps if eps != (blocks_of(model).norm.eps or 1e-5) else None,
         **({} if rope.scaling(model) else unscaled),
     }
@@ -106,9 +106,9 @@ def _of_recurrence(model: Model) -> dict[str, Values]:
 def _of_experts(model: Model, experts: Experts) -> dict[str, Values]:
     router, blocks = experts.router, blocks_of(model)
     is_grouped = router.groups > router.groups_per_token
-    # DeepSeek's loss balances each sequence, and the models that took its router took that too.
+    # DeepSeek's loss balances each sequence, and the models that copied its router copied that too.
     by_sequence = router.balancing_loss and (router.balancing_bias or isinstance(blocks.attention, LatentAttention))
-    has_dense_layers = blocks.dense and not is_hybrid(model)  # whose pattern says where they are
+    has_dense_layers = blocks.dense and not is_hybrid(model)  # a hybrid's pattern already says where they are
     return {
         "dense layers among the experts": {
             "moe_layer_freq": _marked(model, lambda layer: among(layer, Experts)) if has_dense_layers else None
@@ -118,7 +118,7 @@ def _of_experts(model: Model, experts: Experts) -> dict[str, Values]:
             "moe_shared_expert_gate": experts.shared_gate or None,
         },
         "experts behind a latent": {"moe_latent_size": experts.latent},
-        "its way of routing": {
+        "its routing settings": {
             "moe_router_score_function": router.score if router.score != "softmax" else None,
             "moe_router_pre_softmax": (router.score == "softmax" and not router.normalized) or None,
             "moe_router_topk_scaling_factor": router.scale if router.scale != 1 else None,

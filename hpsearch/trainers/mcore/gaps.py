@@ -1,4 +1,4 @@
-"""What the core's settings cannot say about a model."""
+"""Finds the parts of a model that megatron-core has no settings for."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
@@ -24,7 +24,7 @@ from hpsearch.models.blocks import (
 from hpsearch.trainers.mcore import rope
 from hpsearch.trainers.mcore.parts import Blocks, among, blocks_of, is_hybrid, kind_of
 
-# The blocks of a layer in each of its three models, and those that can stand in for them.
+# The blocks of a layer in each of megatron-core's three models, and the blocks that can stand in for them.
 _LAYERS: dict[str, list[tuple[type, ...]]] = {
     "gpt": [(Norm, Attention, Norm, Mlp)],
     "bert": [(Attention, Norm, Mlp, Norm)],
@@ -32,7 +32,7 @@ _LAYERS: dict[str, list[tuple[type, ...]]] = {
 }
 _STAND_INS: dict[type, type] = {Experts: Mlp, LatentAttention: Attention, GatedDeltaNet: Attention}
 
-# The fields that it has settings for, or that change nothing that is learned. Any other, such as one that is added
+# The fields that megatron-core has settings for, or that do not affect learning. Any other, such as one added
 # later, must be at its default.
 _OF_ALL = "length hidden bias dropout"
 _OF_HEADS = "heads kv_heads head_dim qkv_bias rotary rope_theta rope_scaling rotates_views has_flash_kernel"
@@ -57,7 +57,7 @@ _NAMES = {
     "width": "embeddings of another width",
     "cap": "a soft cap on the logits",
     "capped": "a soft cap on attention scores",
-    "score_scale": "its scale of attention scores",
+    "score_scale": "a custom scale on attention scores",
     "chunk": "attention within chunks",
     "tunes_temperature": "attention temperature tuning",
     "norms_all_heads": "a QK norm over all heads at once",
@@ -70,13 +70,13 @@ _SILU = (None, "silu", "swish")
 
 
 def is_described(model: Model) -> bool:
-    """Whether the core's settings can say all that there is to it, apart from its `departures`."""
+    """Returns whether megatron-core's settings describe the whole model, apart from its `departures`."""
     return not gaps(model)
 
 
 @lru_cache(maxsize=64)
 def gaps(model: Model) -> tuple[str, ...]:
-    """What it has that the core's own layers lack. Each completes "there is no setting for ..."."""
+    """Returns the parts that megatron-core's layers lack. Each completes "there is no setting for ..."."""
     if model.inspected:
         return ("its layers, which hpsearch knows only approximately",)
     found = [*_in_order(model), *_in_fields(model)]
@@ -88,12 +88,12 @@ def gaps(model: Model) -> tuple[str, ...]:
 
 
 def no_settings_for(model: Model, missing: Sequence[str]) -> str:
-    """It completes "it ..."."""
+    """Returns a phrase that completes "it ..."."""
     return f"has no settings for these parts of this {model.family} model ({'; '.join(missing)})"
 
 
 def or_bridge(model: Model) -> str:
-    """It goes on from another way out of the gaps."""
+    """Returns a clause that offers Megatron-Bridge as a further way out, if it can build the model."""
     return ", or production.trainer=bridge" * is_built_by_bridge(model)
 
 
@@ -104,7 +104,7 @@ def is_built_by_bridge(model: Model) -> bool:
 
 
 def departures(model: Model) -> list[str]:
-    """Warnings, of where the core builds the same layers and yet not quite the same model."""
+    """Returns warnings for where megatron-core builds the same layers but not quite the same model."""
     blocks, said = blocks_of(model), []
     if any(not tower.images for tower in among(model.after_embedding, VisionTower)):
         said.append("the launch file trains the language model alone, on text, and leaves out the vision tower.")
@@ -114,7 +114,8 @@ def departures(model: Model) -> list[str]:
         theirs, ours = experts.per_token // router.groups_per_token, 2 if router.score == "sigmoid" else 1
         if theirs != ours:
             said.append(
-                f"Megatron ranks groups of experts by their best {theirs}, and this model by their best {ours}."
+                f"Megatron ranks groups of experts by their best {theirs} scores, "
+                f"but this model ranks them by their best {ours}."
             )
     return said
 
@@ -155,7 +156,7 @@ def _at_ends(model: Model) -> Iterator[str]:
 
 
 def _between_layers(model: Model) -> Iterator[str]:
-    """One config serves all layers. Only windows and rotation can be switched off in some."""
+    """One config serves all layers. Only sliding windows and RoPE can be switched off in individual layers."""
     attentions, mlps = among(model.layer_blocks, Attention), among(model.layer_blocks, Mlp)
     alike: list[tuple[Sequence[Block], tuple[str, ...]]] = [
         (attentions, ("window", "rotary", "chunk", "tunes_temperature")),
@@ -201,7 +202,7 @@ def _in_activation(blocks: Blocks) -> Iterator[str]:
 def _in_routing(experts: Experts) -> Iterator[str]:
     router, has_several = experts.router, experts.per_token > 1
     if router.normalized and not has_several:
-        yield "one expert a token with a normalised weight"
+        yield "one expert per token with a normalised weight"
     if router.score == "sigmoid" and has_several and not router.normalized:
         yield "sigmoid routing without normalised weights"
     if router.score != "sigmoid" and router.balancing_bias:

@@ -1,4 +1,4 @@
-"""The layouts that the core can run, and how it spells them."""
+"""The layouts that megatron-core can run, and how they are written in its settings."""
 
 import math
 from itertools import accumulate, pairwise
@@ -39,7 +39,7 @@ def _lacks_for_blocks(model: Model, layout: Layout) -> str | None:
 
 
 def shards_optimizer(layout: Layout) -> bool:
-    """With one replica it changes nothing, and it keeps the options that depend on it valid."""
+    """With one replica, sharding changes nothing, but it keeps the options that depend on it valid."""
     return layout.zero_stage > 0 or layout.dp * layout.cp == 1
 
 
@@ -49,7 +49,7 @@ def lacks_sharded_optimizer(layout: Layout) -> str | None:
 
 
 def stage_layout(layout: Layout, prediction_layers: int = 0) -> str | None:
-    """Megatron's spelling of an uneven split: E is the embedding, t a layer, m one for a further token, L the loss."""
+    """Writes an uneven split as Megatron does: E is the embedding, t a layer, m a multi-token layer, L the loss."""
     if not lacks_even_stages(layout):
         return None
     stages = "|".join(f"t*{layers}" if layers else "" for layers in layout.stage_layers)
@@ -57,7 +57,10 @@ def stage_layout(layout: Layout, prediction_layers: int = 0) -> str | None:
 
 
 def stage_pattern(model: Model, layout: Layout) -> str:
-    """A hybrid's layers in letters. A bar ends each chunk but the last, and a slash starts each further token."""
+    """Writes a hybrid's layers as letters.
+
+    Bars separate chunks, and a slash starts each multi-token prediction layer.
+    """
     by_kind = [letters(layer) for layer in model.distinct_layers]
     whole, ends = "".join(by_kind[kind] for kind in model.layer_kinds), accumulate(layout.stage_layers, initial=0)
     further = (letters(block.layer) for block in among(model.prediction, Prediction))
@@ -65,7 +68,7 @@ def stage_pattern(model: Model, layout: Layout) -> str:
 
 
 def cp_comm_type(model: Model, layout: Layout, asked: str = "p2p") -> str | None:
-    """What must take the place of the one asked for, if Transformer Engine cannot run that."""
+    """Returns the CP communication type to use instead of `asked`, if Transformer Engine cannot run that."""
     if layout.cp == 1:
         return None
     blocks = blocks_of(model)
@@ -91,6 +94,6 @@ def padding_warnings(model: Model, layout: Layout) -> list[str]:
     if padded == plain:
         return []
     return [
-        f"TP {layout.tp} pads the vocabulary to {padded} rows, where TP 1 has {plain}. "
-        "A checkpoint from another TP then has another shape."
+        f"TP {layout.tp} pads the vocabulary to {padded} rows, where TP 1 has {plain}. A checkpoint saved with a "
+        "different TP may therefore have a different shape."
     ]

@@ -1,4 +1,4 @@
-"""The speed-ups and numerics that the user's own command has, read by the names of the core's configs."""
+"""Reads the speed-ups and numerics of the user's own command, under megatron-core's config names."""
 
 import re
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from hpsearch.trainers.base import OwnSettings
 from hpsearch.trainers.deep_ep import installed_libraries
 from hpsearch.trainers.mcore.speedups import SHARDING
 
-Texts = Mapping[str, str]  # in lower case. A switch that is on has "true"
+Texts = Mapping[str, str]  # the values are in lower case, and a switch that is on has "true"
 
 
 def own_settings(job: Job, recipe: Recipe, theirs: Texts) -> OwnSettings:

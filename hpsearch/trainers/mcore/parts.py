@@ -1,4 +1,4 @@
-"""A model as the core sees it: one block of each type, whose settings hold for all layers."""
+"""A model as megatron-core sees it: one block of each type, whose settings hold for all layers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,12 +9,13 @@ from hpsearch.core.model import Model
 from hpsearch.models.blocks import Attention, Block, Experts, GatedDeltaNet, Mamba2, Mlp, Norm
 
 _Block = TypeVar("_Block", bound=Block)
-LETTERS: dict[type[Block], str] = {Mamba2: "M", Attention: "*", Mlp: "-", Experts: "E"}  # of a hybrid's layers
+# The letters of a hybrid's layer pattern.
+LETTERS: dict[type[Block], str] = {Mamba2: "M", Attention: "*", Mlp: "-", Experts: "E"}
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """A plain block stands in for a norm, an attention or an MLP that the model lacks."""
+    """One block of each type. A plain block stands in for a norm, an attention or an MLP that the model lacks."""
 
     norm: Norm
     attention: Attention
@@ -34,7 +35,7 @@ def first(blocks: Iterable[Block], kind: type[_Block]) -> _Block | None:
     return next(iter(among(blocks, kind)), None)
 
 
-@lru_cache(maxsize=64)  # the rules ask for every layout
+@lru_cache(maxsize=64)  # the rules call this for every layout
 def blocks_of(model: Model) -> Blocks:
     blocks, attentions = model.layer_blocks, among(model.layer_blocks, Attention)
     size: dict[str, Any] = {"length": model.seq_length, "hidden": model.hidden_size}
@@ -53,13 +54,13 @@ def blocks_of(model: Model) -> Blocks:
 
 
 def kind_of(model: Model) -> str:
-    """Each has a training script of its own. A hybrid is trained as a GPT is."""
+    """Returns "gpt", "bert" or "t5", each of which has its own training script. A hybrid counts as a GPT."""
     return "t5" if model.num_decoder_layers else "gpt" if blocks_of(model).attention.causal else "bert"
 
 
 @lru_cache(maxsize=64)
 def is_hybrid(model: Model) -> bool:
-    """Whether each layer is a norm and a single block, which Megatron spells with a letter."""
+    """Returns whether each layer is a norm and a single block, which Megatron writes as one letter."""
     are_single = (len(layer) == 2 and type(layer[0]) is Norm and letters(layer) for layer in model.distinct_layers)
     return not model.inspected and all(are_single)
 

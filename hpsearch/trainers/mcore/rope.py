@@ -1,4 +1,4 @@
-"""RoPE scaling, from transformers' names to the core's."""
+"""Translates RoPE scaling from transformers' names to megatron-core's."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _FIXED_IN_LLAMA_3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_
 
 
 def scaling(model: Model) -> dict[str, object]:
-    """Empty for a model without any, and for one whose scaling the core lacks."""
+    """Returns the settings, which are empty if the model has no scaling or megatron-core lacks its kind."""
     attention = blocks_of(model).attention
     if not (attention.rotary and attention.rope_scaling):
         return {}
@@ -24,7 +24,7 @@ def scaling(model: Model) -> dict[str, object]:
         return {"rope_scaling": True, "rope_scaling_factor": factor}
     if kind == "linear" and factor == int(factor):
         return {"seq_len_interpolation_factor": int(factor)}
-    # Its YaRN rotates whole heads, and is refused beside multi-token prediction.
+    # megatron-core's YaRN rotates whole heads, and is refused together with multi-token prediction.
     if kind == "yarn" and attention.rotary == 1 and not model.prediction and (yarn := _yarn(stated)):
         return {"position_embedding_type": "yarn"} | {f"yarn_{name}": value for name, value in yarn.items()}
     return {}
@@ -39,7 +39,7 @@ def _yarn(stated: dict[str, Any]) -> dict[str, object]:
         "original_max_position_embeddings": stated["original_max_position_embeddings"],
         "beta_fast": stated.get("beta_fast", 32.0),
         "beta_slow": stated.get("beta_slow", 1.0),
-        "mscale": own if of_all else 1.0,  # transformers heeds it only beside the other
+        "mscale": own if of_all else 1.0,  # transformers uses mscale only together with mscale_all_dim
         "mscale_all_dim": of_all or 0.0,
         "correction_range_round_to_int": bool(stated.get("truncate", True)),
     }

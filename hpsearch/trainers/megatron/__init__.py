@@ -1,4 +1,4 @@
-"""Megatron-LM's command line."""
+"""Writes Megatron-LM's command line."""
 
 from dataclasses import replace
 from typing import ClassVar
@@ -21,6 +21,8 @@ from hpsearch.trainers.merging import Values, merge_options, option_texts, split
 from hpsearch.trainers.script import FURTHER_ARGUMENTS, Script, search_path
 
 _SHARDS_ANY_OPTIMIZER, _DROPS_ROPE_FACTOR = Version(0, 18), Version(0, 19)
+_USAGE = "Pass your data, tokenizer, learning rate and checkpoint arguments to this script."
+_NO_CHECKOUT = "\nRun it from your clone of Megatron-LM, or search with engine=megatron engine.path=DIR to name that."
 
 
 class Megatron(ExternalTrainer):
@@ -29,7 +31,7 @@ class Megatron(ExternalTrainer):
     releases = RELEASES
     profile = "megatron"
     knobs = frozenset({"tp", "pp", "vp", "cp", "ep", "mbs", "act_ckpt_layers", "zero_stage"}) | core.TUNED
-    revision = 3  # before it, overlaps, graphs and the dispatcher were as in the user's command
+    revision = 3  # earlier revisions left overlaps, CUDA graphs and the dispatcher as in the user's command
     other_files = (OWN_SCRIPT,)
     model_options: ClassVar = {"num-layers": "num_layers", "hidden-size": "hidden_size"}
 
@@ -77,7 +79,7 @@ class Megatron(ExternalTrainer):
             files=program.files,
             setup=run.recipe.setup,
             directory=program.directory,
-            usage="" if command.program else "Add your data, tokenizer, learning rate and checkpoint arguments to it.",
+            usage="" if command.program else _USAGE + _NO_CHECKOUT * (not (program.directory or program.files)),
             notes=notes,
             warnings=warnings,
         )
@@ -85,13 +87,11 @@ class Megatron(ExternalTrainer):
     def lacks(self, run: Run) -> str | None:
         job, layout, theirs = run.job, run.layout, option_texts(run.recipe.command)
         if job.model.num_decoder_layers and layout.pp > 1:
-            return "has no pipeline for an encoder with a decoder"
+            return "has no pipeline for an encoder-decoder model"
         if layout.zero_stage and not _can_shard(run.recipe, theirs):
             return f"cannot shard the optimizer {theirs['optimizer']} before megatron-core {_SHARDS_ANY_OPTIMIZER}"
         if core.uses_fsdp(layout) and (run.recipe.version or core.FSDP_SINCE) < core.FSDP_SINCE:
-            return (
-                f"is exported with ZeRO stage {layout.zero_stage} only from core {core.FSDP_SINCE} on (engine.version)"
-            )
+            return f"needs megatron-core {core.FSDP_SINCE} or later for ZeRO stage {layout.zero_stage} (engine.version)"
         if layout.dp_overlap and theirs.get("optimizer") == "muon" and not _can_shard(run.recipe, theirs):
             return f"has no DP overlap for the optimizer muon before megatron-core {_SHARDS_ANY_OPTIMIZER}"
         release = _release(run)
@@ -105,7 +105,7 @@ class Megatron(ExternalTrainer):
 
     def lacks_job(self, job: Job) -> str | None:
         if job.model.num_decoder_layers not in (0, job.model.num_layers):
-            return "gives a decoder as many layers as its encoder, whatever it is told"
+            return "always gives a decoder as many layers as its encoder"
         return None
 
     def lacks_model(self, model: Model) -> str | None:
@@ -116,7 +116,7 @@ class Megatron(ExternalTrainer):
 
 
 def _release(run: Run) -> Version:
-    """A command of theirs is for their release, whatever that lacks."""
+    """The user's own command is always written for their release, even if that lacks a feature of the model."""
     stated = run.recipe.version
     return stated if stated and run.recipe.command else support.release_for(run.job.model, stated)
 
@@ -136,7 +136,7 @@ def _layout(run: Run, theirs: Options, ours: Values) -> Values:
         "micro-batch-size": layout.mbs,
         "use-distributed-optimizer": mcore.shards_optimizer(layout) and _can_shard(run.recipe, theirs),
     }
-    if mcore.is_hybrid(run.job.model):  # its pattern is the only way to say its stages
+    if mcore.is_hybrid(run.job.model):  # a hybrid's stages can only be given in its layer pattern
         values |= dict.fromkeys(("num-virtual-stages-per-pipeline-rank", "pipeline-model-parallel-layout"))
         values |= model.pattern(run.job, layout, theirs)
     if exchange := mcore.cp_comm_type(run.job.model, layout, theirs.get("cp-comm-type", "p2p")):

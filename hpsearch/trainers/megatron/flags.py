@@ -1,4 +1,4 @@
-"""The flags for a model's features, as far as each release has them, and how a user's own flags differ."""
+"""Writes the flags for a model's features in each release, and finds where the user's own flags differ."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -20,20 +20,20 @@ _RENAMED = {
     "yarn_mscale_all_dim": "mscale-all-dim",
 }
 _IGNORED = "attention_latent_norm_epsilon"  # only DeepSeek-V4's attention reads it
-# The first release with a flag for each of these settings. None has one for those at None.
+# The first release with a flag for each of these settings. None means that no release has one.
 _SINCE: dict[str, Version | None] = {
     "original_max_position_embeddings": Version(0, 20),
     **dict.fromkeys(("beta_fast", "beta_slow", _IGNORED)),
 }
 _HAS_YARN = Version(0, 19)  # outside latent attention
-# Flags that make another model by being there, even where the search's has nothing of their kind.
+# Flags that change the model just by being present, even if the searched model has no such feature.
 _ADD_TO_A_MODEL = (
     *("multi-latent-attention", "q-lora-rank", "mtp-num-layers", "moe-shared-expert-intermediate-size"),
     *("moe-shared-expert-gate", "moe-latent-size", "moe-layer-freq", "experimental-attention-variant"),
     *("attention-output-gate", "qk-layernorm"),
 )
-_SHAPE_NOTHING = ("no-rope-fusion", "moe-router-dtype", "yarn-correction-range-round-to-int")
-# Which layers a bare number marks, for the flags that also take a list.
+_NOT_ARCHITECTURE = ("no-rope-fusion", "moe-router-dtype", "yarn-correction-range-round-to-int")
+# For the flags that take a list or a period, these say which layers a period selects.
 _PERIODIC: dict[str, Callable[[int, int], bool]] = {
     "moe-layer-freq": lambda layer, period: layer % period == 0,
     "no-rope-freq": lambda layer, period: (layer + 1) % period == 0,
@@ -52,7 +52,7 @@ def flags(model: Model, release: Version) -> dict[str, object]:
 
 
 def left_out(model: Model, release: Version) -> list[str]:
-    """Warnings, of small settings for which this release has no flag."""
+    """Returns warnings about minor settings for which this release has no flag."""
     said = []
     for name, values in mcore.features(model).items():
         missing = [key for key in values if not _has_flag(key, values, release)]
@@ -63,16 +63,18 @@ def left_out(model: Model, release: Version) -> list[str]:
             continue
         for key in (key for key in missing if values[key] != DEFAULTS.get(key)):
             when = f"before megatron-core {_SINCE[key]}" if _SINCE[key] else "(Megatron-Bridge has an override)"
-            when = "that latent attention heeds" if key == _IGNORED else when
+            when = "that latent attention reads" if key == _IGNORED else when
             said.append(f"this model's {name} has {key}={values[key]:g}, for which Megatron-LM has no flag {when}.")
     return said
 
 
 def differences(model: Model, release: Version, given: Values) -> list[str]:
-    """Warnings, of where these arguments build other features than the search's model has."""
+    """Returns warnings about arguments that build different features from those of the searched model."""
     ours, usual = flags(model, release), {_flag(key, True): value for key, value in DEFAULTS.items()}
     of_the_loss = [_flag(key, True) for key in mcore.features(model).get(BALANCING_LOSS, ())]
-    names = [name for name in dict.fromkeys([*ours, *_ADD_TO_A_MODEL]) if name not in (*_SHAPE_NOTHING, *of_the_loss)]
+    names = [
+        name for name in dict.fromkeys([*ours, *_ADD_TO_A_MODEL]) if name not in (*_NOT_ARCHITECTURE, *of_the_loss)
+    ]
     is_latent = "multi-latent-attention" in given
     usual |= {"rope-type": "yarn" if is_latent else "rope", "position-embedding-type": "learned_absolute"}
     differing = [
@@ -81,12 +83,12 @@ def differences(model: Model, release: Version, given: Values) -> list[str]:
     if not differing:
         return []
     key = f" To search for your multi-token prediction, set mtp_layers={given.get('mtp-num-layers') or 0}."
-    return [
+    warning = (
         f"your command has {_quoted(differing, given) or 'no flags'} where the search's model has "
-        f"{_quoted(differing, ours) or 'none'}. Yours stay, so you will train another model than was searched."
-        + key
-        * ("mtp-num-layers" in differing)
-    ]
+        f"{_quoted(differing, ours) or 'none'}. "
+        "Your flags are kept, so you will train a different model from the one that was searched."
+    )
+    return [warning + key * ("mtp-num-layers" in differing)]
 
 
 def _has_flag(key: str, feature: Values, release: Version) -> bool:
@@ -100,7 +102,7 @@ def _flag(key: str, value: object) -> str:
 
 
 def _spelled(marks: Sequence[int]) -> str:
-    """As the Python expression that Megatron takes for a value for each layer."""
+    """Writes a value for each layer as the Python expression that Megatron accepts."""
     runs = "+".join(f"[{mark}]*{len(list(run))}" for mark, run in groupby(marks))
     count = len(marks)
     period = next(n for n in range(1, count + 1) if count % n == 0 and list(marks[:n]) * (count // n) == marks)
@@ -108,7 +110,7 @@ def _spelled(marks: Sequence[int]) -> str:
 
 
 def _meaning(name: str, values: Values, model: Model) -> object:
-    """Equal for two spellings of one value. Zero is as good as nothing, and a switch has no text."""
+    """Normalises a flag's value, so that two spellings compare equal. Zero counts as unset, and a switch as True."""
     if (value := values.get(name)) is None or isinstance(value, bool):
         return value or None
     text = str(value).replace(" ", "")

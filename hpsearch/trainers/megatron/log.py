@@ -1,4 +1,4 @@
-"""A log of Megatron-LM's, which lists every argument of the run and then times its steps."""
+"""Reads a Megatron-LM log, which lists every argument of the run and then times its steps."""
 
 import re
 import statistics
@@ -15,7 +15,7 @@ _STEP = re.compile(r"iteration +\d+/.*time per iteration \(ms\): (\d[\d.]*).*glo
 _SKIPPED = re.compile(r"skipped iterations: +[1-9]")
 _MEMORY = re.compile(r"\| max allocated: (\d[\d.]*)")
 _VOCABULARY = re.compile(r"padded vocab \(size: (\d+)\)")
-# The arguments that describe a job, and that are printed by the names of their flags.
+# The arguments that describe a job, and that are printed under the names of their flags.
 _PLAIN = """
 num_layers hidden_size ffn_hidden_size num_attention_heads kv_channels group_query_attention seq_length
 max_position_embeddings position_embedding_type rotary_base normalization swiglu squared_relu quick_geglu add_qkv_bias
@@ -28,7 +28,7 @@ account_for_loss_in_pipeline_split use_precision_aware_optimizer num_experts mul
 hybrid_layer_pattern hybrid_override_pattern experimental_attention_variant optimizer_cpu_offload train_iters
 cross_entropy_loss_fusion fp8_param_gather load save ckpt_format dist_ckpt_optim_fully_reshardable
 """
-# Those that are printed whether or not the first of each group gives them a meaning.
+# These are always printed, but mean something only when the argument that is their key is set.
 _DEPENDENT = {
     "num_experts": "expert_model_parallel_size expert_tensor_parallel_size moe_ffn_hidden_size moe_router_topk "
     "moe_layer_freq moe_shared_expert_intermediate_size moe_router_num_groups moe_router_group_topk moe_grouped_gemm "
@@ -47,7 +47,7 @@ _OFF = ("None", "False", "none", "[]")
 
 
 def read_log(path: Path, lines: list[str]) -> Log:
-    """Of the last run in it."""
+    """Reads the last run in the log."""
     start = next((at for at in reversed(range(len(lines))) if START in lines[at]), None)
     lines = lines[start:] if start is not None else []
     printed = {match[1]: match[2] for line in reversed(lines) if " ..." in line and (match := _ARGUMENT.search(line))}
@@ -89,7 +89,7 @@ def _options(printed: Mapping[str, str]) -> dict[str, str]:
 def _as_typed(value: str) -> str:
     if marks := re.fullmatch(r"\[((?:0, )+)(1(?:, 1)*)\]", value):  # dense layers, and then those with experts
         return f"([0]*{marks[1].count('0')}+[1]*{marks[2].count('1')})"
-    if value.startswith("[<"):  # of an enumeration
+    if value.startswith("[<"):  # a list of enum members
         return " ".join(re.findall(r"\.(\w+):", value))
     if value.startswith("['"):
         return " ".join(re.findall(r"'(\w+)'", value))

@@ -1,4 +1,4 @@
-"""A job's model, in Megatron-LM's arguments."""
+"""Writes a job's model as Megatron-LM's arguments."""
 
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
@@ -20,12 +20,12 @@ _PATTERNS = ("hybrid-layer-pattern", "hybrid-override-pattern")
 
 
 def arguments(job: Job, theirs: Values, release: Version, has_command: bool) -> dict[str, object]:
-    """What to set in the user's command, which may have no arguments at all."""
-    return _unsaid(job, theirs, release, has_command) | _shape(job, theirs)
+    """Returns the arguments to set in the user's command, which may have none of its own."""
+    return _flags_to_add(job, theirs, release, has_command) | _shape(job, theirs)
 
 
 def pattern(job: Job, layout: Layout, theirs: Values) -> Values:
-    """A hybrid's layers replace the user's, since they hold its stages. Their multi-token prediction stays."""
+    """Our layer pattern replaces the user's, since it holds the stages. Their multi-token prediction is kept."""
     ours, slash, further = mcore.stage_pattern(job.model, layout).partition("/")
     if own := _pattern_of(theirs):
         _, slash, further = own.partition("/")
@@ -35,9 +35,11 @@ def pattern(job: Job, layout: Layout, theirs: Values) -> Values:
 def warnings(job: Job, theirs: Values, stated: Version | None, has_command: bool) -> list[str]:
     model, shape, release = job.model, _shape(job, theirs), stated or support.release_for(job.model, None)
     said = changed_job(theirs, {name: value or "none" for name, value in shape.items()})
-    unsaid = _unsaid(job, theirs, release, has_command)
+    unsaid = _flags_to_add(job, theirs, release, has_command)
     if unsaid.get("swiglu") and model.num_decoder_layers:
-        said.append(f"Megatron gates its MLP with SiLU, and this {model.family} model has another activation there.")
+        said.append(
+            f"Megatron gates its MLP with SiLU, and this {model.family} model uses a different activation there."
+        )
     given = {name: value for name, value in unsaid.items() if value} | dict(theirs)
     if own := _pattern_of(theirs):
         given = {"mtp-num-layers": own.count("/")} | given
@@ -60,29 +62,29 @@ def warnings(job: Job, theirs: Values, stated: Version | None, has_command: bool
 
 
 def has_biases(job: Job, theirs: Values, release: Version) -> bool:
-    """Of a command of the user's."""
-    gets_ours = not _builds_its_own(job, theirs, release, has_command=True)
+    """Returns whether the model that the user's command builds has biases in its linear layers."""
+    gets_ours = not _describes_own_model(job, theirs, release, has_command=True)
     return not ("disable-bias-linear" in theirs or (gets_ours and not mcore.blocks_of(job.model).mlp.bias))
 
 
 def is_in_fp32(job: Job, theirs: Values, release: Version) -> bool:
-    """Of a command of the user's, whatever the search is for."""
-    halves = {"bf16", "fp16"}  # the rules ask for every layout, and most commands have one
-    return halves.isdisjoint(theirs) and halves.isdisjoint(_unsaid(job, theirs, release, has_command=True))
+    """Returns whether the user's command trains in fp32, whatever precision the search is for."""
+    halves = {"bf16", "fp16"}  # checked first for speed: the rules call this for every layout
+    return halves.isdisjoint(theirs) and halves.isdisjoint(_flags_to_add(job, theirs, release, has_command=True))
 
 
 def _pattern_of(theirs: Values) -> str:
     return next((str(theirs[name]) for name in _PATTERNS if name in theirs), "")
 
 
-def _builds_its_own(job: Job, theirs: Values, release: Version, has_command: bool) -> bool:
+def _describes_own_model(job: Job, theirs: Values, release: Version, has_command: bool) -> bool:
     return "hidden-size" in theirs or (has_command and bool(support.gaps(job.model, release)))
 
 
-def _unsaid(job: Job, theirs: Values, release: Version, has_command: bool) -> dict[str, object]:
-    """A command that describes a model leaves the rest to Megatron's defaults. One that does not gets ours."""
+def _flags_to_add(job: Job, theirs: Values, release: Version, has_command: bool) -> dict[str, object]:
+    """Returns the model flags to add. A command that describes its own model keeps Megatron's defaults for the rest."""
     described = {**_architecture(job), **flags.flags(job.model, release)}
-    if _builds_its_own(job, theirs, release, has_command):
+    if _describes_own_model(job, theirs, release, has_command):
         described = {"max-position-embeddings": described["max-position-embeddings"]}
     taken = {*theirs, *((*_PRECISIONS, "fp8-recipe", "fp4-recipe") if theirs.keys() & _PRECISIONS else ())}
     taken |= {"mtp-num-layers"} if _pattern_of(theirs) else set()
@@ -90,7 +92,7 @@ def _unsaid(job: Job, theirs: Values, release: Version, has_command: bool) -> di
 
 
 def _shape(job: Job, theirs: Values) -> dict[str, object]:
-    """The layout's rules rest on these, so they replace the user's."""
+    """Returns the sizes that the layout's rules depend on, which therefore replace the user's."""
     model, described = job.model, _architecture(job)
     shape: dict[str, object] = {"num-layers": model.num_layers, "seq-length": model.seq_length}
     if model.num_decoder_layers:
@@ -100,7 +102,7 @@ def _shape(job: Job, theirs: Values) -> dict[str, object]:
             "encoder-seq-length": model.seq_length,
             "decoder-seq-length": model.decoder_seq_length,
         }
-    # Megatron refuses both names of one size.
+    # Megatron refuses a size that is given under both of its names.
     shape = dict.fromkeys(("num-layers", "seq-length", "encoder-num-layers", "encoder-seq-length")) | shape
     shape |= {
         "hidden-size": model.hidden_size,
@@ -123,7 +125,7 @@ def _architecture(job: Job) -> Values:
     model, blocks = job.model, mcore.blocks_of(job.model)
     norm, attention, mlp, window = blocks.norm, blocks.attention, blocks.mlp, blocks.window
     grouped, is_squared = model.num_kv_heads < model.num_heads, mlp.activation == "relu2" and not mlp.gated
-    has_grouped_kernels = job.hardware.device.flash_attention  # Megatron refuses them on cards before Ampere
+    has_grouped_kernels = job.hardware.device.flash_attention  # Megatron refuses them on GPUs before Ampere
     return {
         "max-position-embeddings": max(model.max_positions or 0, *model.lengths),
         "kv-channels": attention.value_dim if isinstance(attention, LatentAttention) else model.head_dim or None,

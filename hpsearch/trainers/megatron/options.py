@@ -1,23 +1,25 @@
-"""Options of the user's that Megatron takes only with some layouts.
+"""Handles the user's options that Megatron accepts only with some layouts.
 
-One that bears on speed alone is left out where it cannot run, with those that depend on it. One that bears on what the
-model learns is never left out, so it rules layouts out instead.
+An option that affects only speed is left out where it cannot run, along with those that depend on it. An option that
+affects what the model learns is never left out, and rules out those layouts instead.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
+from hpsearch.core.fp8 import not_recomputable
 from hpsearch.core.layout import Layout
 from hpsearch.core.options import LAYERNORM, MOE_ACT
 from hpsearch.trainers import mcore
-from hpsearch.trainers.mcore.speedups import uses_fsdp
+from hpsearch.trainers.mcore.speedups import DEFAULT_FP8_RECIPE, uses_fsdp
 from hpsearch.trainers.merging import Values, matches, merge_options, option_texts
 
 Options = Mapping[str, str]  # the words after each option's name
 
-# Other ways to set what the layout sets.
-_RIVALS = (
+# These options are other ways to set what the layout sets, so they are removed.
+_CONFLICTING = (
     "recompute-.*|checkpoint-activations|distribute-saved-activations|moe-layer-recompute"
     "|num-layers-per-virtual-pipeline-stage|decoder-(first|last)-pipeline-num-layers|account-for-.*-in-pipeline-split"
     "|microbatch-group-size-per-virtual-pipeline-stage|(expert-)?num-distributed-optimizer-instances"
@@ -144,10 +146,8 @@ _FOR_LEARNING = (
     ),
     _Condition(
         "fp8-format",  # whatever precision the search is for
-        "another --fp8-recipe than delayed, where layernorm or moe_act is recomputed",
-        lambda layout, theirs: (
-            theirs.get("fp8-recipe", "delayed") != "delayed" or not layout.recompute & (LAYERNORM | MOE_ACT)
-        ),
+        "an --fp8-recipe other than delayed, when layernorm or moe_act is recomputed",
+        lambda layout, theirs: not layout.recompute & not_recomputable(theirs.get("fp8-recipe", DEFAULT_FP8_RECIPE)),
     ),
     _Condition("cpu-offloading-num-layers [1-9][0-9]*", "no CUDA graphs", lambda layout, _: not layout.cuda_graphs),
     _Condition(
@@ -170,8 +170,8 @@ _FOR_LEARNING = (
 
 
 def fitted_to(layout: Layout, arguments: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The arguments that can stay, and a sentence for each that cannot."""
-    kept, notes = merge_options(arguments, {}, _RIVALS), []
+    """Returns the arguments that can stay, and a note for each one that cannot."""
+    kept, notes = merge_options(arguments, {}, _CONFLICTING), []
     for condition in _FOR_SPEED:
         theirs = option_texts(tuple(kept))
         if (broken := _among(theirs, condition.option)) and not condition.is_met(layout, theirs):
@@ -183,19 +183,19 @@ def fitted_to(layout: Layout, arguments: Sequence[str]) -> tuple[list[str], list
 
 
 def overruled(theirs: Options, ours: Values) -> list[str]:
-    """A sentence for the speed-ups of theirs that the layout has otherwise."""
+    """Returns notes on the user's speed-ups that the layout sets differently."""
     launched = option_texts(tuple(merge_options((), ours)))
     others = [name for name in _SPEED_UPS if name in theirs and name in ours]
     others = [name for name in others if name not in launched or {*theirs[name].split()} != {*launched[name].split()}]
     others += _among(theirs, "recompute-activations|moe-layer-recompute")
     quoted = ", ".join(f"--{name} {theirs[name]}".strip() for name in others)
     is_padded = "moe-expert-capacity-factor" in theirs and _PADDING in launched.keys() - theirs.keys()
-    padding = f"--{_PADDING} is added, as the predictions assume. It drops no further token."
-    return [f"This layout has other settings in place of your {quoted}."] * bool(others) + [padding] * is_padded
+    padding = f"--{_PADDING} is added, as the predictions assume. It drops no extra tokens."
+    return [f"This layout changes or drops your {quoted}."] * bool(others) + [padding] * is_padded
 
 
 def warnings(theirs: Options) -> list[str]:
-    """Of what holds for every layout."""
+    """Returns the warnings that apply to every layout."""
     replaced = [
         f"your --{name} is left out, since only Megatron-FSDP is searched."
         for name in _among(theirs, "use-torch-fsdp2")
@@ -209,10 +209,16 @@ def lacks_engine(theirs: Options) -> bool:
 
 
 def lacks(layout: Layout, theirs: Options) -> str | None:
-    for condition in _FOR_LEARNING if theirs else ():
-        if (found := _among(theirs, condition.option)) and not condition.is_met(layout, theirs):
-            return f"takes your --{found[0]} only with {condition.needs}"
+    for name, condition in _conditions_on(tuple(theirs.items())):
+        if not condition.is_met(layout, theirs):
+            return f"accepts your --{name} only with {condition.needs}"
     return None
+
+
+@lru_cache(maxsize=16)
+def _conditions_on(theirs: tuple[tuple[str, str], ...]) -> list[tuple[str, _Condition]]:
+    """The conditions that these options put on every layout, each with the option that does."""
+    return [(found[0], one) for one in _FOR_LEARNING if (found := _among(dict(theirs), one.option))]
 
 
 def _among(theirs: Options, pattern: str) -> list[str]:

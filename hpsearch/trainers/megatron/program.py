@@ -1,4 +1,4 @@
-"""Which Megatron is there, and which of its scripts trains a model."""
+"""Finds the installed release of Megatron, and the script that trains a given model."""
 
 import re
 from dataclasses import dataclass, field
@@ -44,7 +44,7 @@ def program_of(job: Job, recipe: Recipe, release: Version) -> Program:
     if theirs or not (recipe.path or lacks_program(job, recipe)):
         text = files("hpsearch").joinpath("worker", OWN_SCRIPT).read_text(encoding="utf-8")
         return Program((beside_script(OWN_SCRIPT),), files={OWN_SCRIPT: text})
-    if mcore.is_hybrid(job.model):  # whose script has no layers of its own
+    if mcore.is_hybrid(job.model):  # the hybrid script needs a --spec for its layers
         name = "mamba" if release < _SCRIPTS_MOVED else "hybrid"
         spec = (f"megatron.core.models.{name}.{name}_layer_specs", f"{name}_stack_spec")
         return Program((f"pretrain_{name}.py", "--spec", *spec), recipe.path)
@@ -53,7 +53,8 @@ def program_of(job: Job, recipe: Recipe, release: Version) -> Program:
     if kind == "gpt" or _lies_at_the_top(script, recipe):
         return Program((script,), recipe.path)
     anywhere = Shell(f'"$([ -f {script} ] || echo {examples})"{script}')
-    imports = {"PYTHONPATH": Shell('"$PWD${PYTHONPATH:+:$PYTHONPATH}"')}  # it imports from the top of the checkout
+    # The script imports from the top of the checkout.
+    imports = {"PYTHONPATH": Shell('"$PWD${PYTHONPATH:+:$PYTHONPATH}"')}
     return Program((examples + script if recipe.version else anywhere,), recipe.path, {**imports})
 
 
@@ -65,7 +66,7 @@ def lacks_program(job: Job, recipe: Recipe) -> str | None:
     if recipe.version < _WHEELS_HAVE_THE_LOOP or (
         installation and not (installation.packages / "megatron/training").is_dir()
     ):
-        return f"{where}, and megatron-core {recipe.version} is without megatron.training here"
+        return f"{where}, and megatron-core {recipe.version} is installed without megatron.training"
     return None if mcore.kind_of(job.model) == "gpt" else f"{where}, and only a checkout has a script for this model"
 
 

@@ -1,4 +1,4 @@
-"""The model and the layout that a command of Megatron-LM's describes."""
+"""Reads the model and the layout from a Megatron-LM command."""
 
 import re
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ def number(theirs: Options, name: str, default: int | None = None) -> int:
 
 
 def implied(theirs: Options) -> dict[str, str]:
-    """What Megatron takes for the options that a launch file of ours would state."""
+    """Returns Megatron's defaults for the options that our launch files state explicitly."""
     hidden = number(theirs, "hidden-size", 0)
     ffn = theirs.get("ffn-hidden-size") or str(int(8 * hidden / 3 / 64) * 64 if "swiglu" in theirs else 4 * hidden)
     return {
@@ -57,9 +57,9 @@ def vocabulary(theirs: Options) -> int | None:
 
 
 def model_config(options: Options, vocab_size: int) -> dict[str, Any]:
-    """As the config.json of the family that has the same blocks."""
+    """Returns the model as the config.json of the family that has the same blocks."""
     if other := next((name for name, text in options.items() if matches(_OTHER_MODELS, name, text)), None):
-        raise InputError(f"a model with --{other} is not read from its flags. Name it with model= or search_config=")
+        raise InputError(f"a model with --{other} cannot be read from its flags. Name it with model= or search_config=")
     theirs = implied(options) | dict(options)
     hidden, heads, layers = (number(theirs, name) for name in ("hidden-size", "num-attention-heads", "num-layers"))
     positions = number(theirs, "max-position-embeddings", number(theirs, "seq-length"))
@@ -96,7 +96,7 @@ def _like_llama(theirs: Options, heads: int) -> dict[str, Any]:
     width, shared = number(theirs, "moe-ffn-hidden-size"), number(theirs, "moe-shared-expert-intermediate-size", 0)
     dense_first = re.match(r"\(?\[0\](?:\*(\d+))?\+", theirs.get("moe-layer-freq", "").replace(" ", ""))
     if theirs.get("moe-layer-freq", "1") != "1" and not dense_first:
-        raise InputError("this --moe-layer-freq is not read. Name the model with model= or search_config=")
+        raise InputError("this --moe-layer-freq cannot be read. Name the model with model= or search_config=")
     config |= {"num_experts_per_tok": number(theirs, "moe-router-topk"), "moe_intermediate_size": width}
     if not (shared or dense_first or "multi-latent-attention" in theirs):
         if "qk-layernorm" in theirs:
@@ -110,6 +110,12 @@ def _like_llama(theirs: Options, heads: int) -> dict[str, Any]:
         "n_group": number(theirs, "moe-router-num-groups", 1),
         "topk_group": number(theirs, "moe-router-group-topk", 1),
     }
+    if not experts:  # latent attention has no dense family, so all layers come before the first with experts
+        config |= {
+            "n_routed_experts": 1,
+            "num_experts_per_tok": 1,
+            "first_k_dense_replace": number(theirs, "num-layers"),
+        }
     if "multi-latent-attention" not in theirs:
         attention = {"use_qk_norm": "qk-layernorm" in theirs, "attention_bias": "add-qkv-bias" in theirs}
         return config | attention | {"model_type": "glm4_moe", "partial_rotary_factor": 1}
@@ -134,7 +140,7 @@ def precision(theirs: Options) -> Precision:
 
 
 def layout_of(job: Job, theirs: Options, tuned: Mapping[str, int]) -> Layout:
-    """`tuned` has the knobs that its speed-ups set."""
+    """Returns the command's layout. `tuned` holds the knobs that its speed-ups set."""
     degrees = _degrees(theirs)
     stages = _stage_layers(theirs, job.model.total_layers, degrees["pp"])
     is_full = theirs.get("recompute-granularity") == "full" or "checkpoint-activations" in theirs
@@ -155,12 +161,12 @@ def layout_of(job: Job, theirs: Options, tuned: Mapping[str, int]) -> Layout:
 
 
 def not_modelled(theirs: Options) -> list[str]:
-    """The options that bear on speed or memory, and that predictions take no account of."""
+    """Returns the options that affect speed or memory, but that predictions ignore."""
     return [f"--{name} {text}".strip() for name, text in theirs.items() if matches(_NOT_MODELLED, name, text)]
 
 
 def checkpoint_warnings(theirs: Options, before: Layout, after: Layout) -> list[str]:
-    """For a job that has saved a checkpoint, or starts from one."""
+    """Warns where the new layout may not load the checkpoints of a job that saves or loads them."""
     is_resharded = any(getattr(before, name) != getattr(after, name) for name in ("tp", "pp", "vp", "ep", "expert_tp"))
     if not theirs.keys() & {"load", "save", "pretrained-checkpoint"}:
         return []
@@ -171,8 +177,8 @@ def checkpoint_warnings(theirs: Options, before: Layout, after: Layout) -> list[
         ]
     if bool(before.zero_stage) != bool(after.zero_stage):
         return [
-            "this layout shards the optimizer otherwise than yours, so it may not load the optimizer's state from your "
-            "checkpoints. --no-load-optim loads the weights alone."
+            "this layout shards the optimizer differently from yours, so it may not load the optimizer's state from "
+            "your checkpoints. --no-load-optim loads the weights alone."
         ]
     if is_resharded and "use-distributed-optimizer" in theirs and "dist-ckpt-optim-fully-reshardable" not in theirs:
         return [

@@ -1,4 +1,4 @@
-"""The flags for a layout's speed-ups and a job's numerics, and the user's own in the names of the core's configs."""
+"""Writes the flags for speed-ups and numerics, and reads the user's own under megatron-core's config names."""
 
 from hpsearch.core import options
 from hpsearch.core.job import Job
@@ -25,7 +25,8 @@ def flags(job: Job, layout: Layout, theirs: Options, release: Version) -> Values
         values["num_distributed_optimizer_instances"] = None
     if speedups.uses_fsdp(layout):
         values["ckpt_format"] = speedups.FSDP_FORMAT
-        values["init_model_with_meta_device"] = layout.zero_stage == 3  # or each rank would first build all of it
+        # Otherwise each rank first builds the whole model.
+        values["init_model_with_meta_device"] = layout.zero_stage == 3
     if layout.cuda_graphs == options.FULL_GRAPH:
         values["no_check_for_nan_in_loss_and_grad"] = True
     if theirs.keys() & _AGAINST_DELAYED_GRADIENTS or (theirs and has_biases(job, theirs, release)):
@@ -40,7 +41,7 @@ def flags(job: Job, layout: Layout, theirs: Options, release: Version) -> Values
 def as_settings(theirs: Options) -> dict[str, str]:
     values = {name.removesuffix("-format").replace("-", "_"): text.lower() or "true" for name, text in theirs.items()}
     summed = {"grad_reduce_in_fp32": "false"} if "grad-reduce-in-bf16" in theirs else {}
-    scaling = {"fp8_recipe": "delayed"} if "fp8-format" in theirs else {}  # its default
+    scaling = {"fp8_recipe": speedups.DEFAULT_FP8_RECIPE} if "fp8-format" in theirs else {}
     return scaling | values | summed
 
 

@@ -17,13 +17,13 @@ _STAGED_PATTERN = "a pattern of layers with pipeline stages in it"
 
 @lru_cache(maxsize=64)
 def release_for(model: Model, stated: Version | None) -> Version:
-    """The user's, unless that is unknown or another is needed. Then the oldest that comes nearest to the model."""
+    """Returns the user's release, unless it is unknown or lacks a feature. Then returns the oldest that fits best."""
     nearest = _nearest(model)[0]
     return stated if stated and len(gaps(model, stated)) <= len(gaps(model, nearest)) else nearest
 
 
 def gaps(model: Model, release: Version) -> list[str]:
-    """Each completes "there is no setting for ..."."""
+    """Returns the parts of the model that this release lacks. Each completes "there is no setting for ..."."""
     blocks, found = mcore.blocks_of(model), list(mcore.gaps(model))
     if model.inspected:
         return found
@@ -37,20 +37,23 @@ def gaps(model: Model, release: Version) -> list[str]:
 
 
 def lacks_model(model: Model, stated: Version | None, has_command: bool) -> str | None:
-    """A command can bring layers of its own, but the stages are always ours to state."""
+    """The user's command can bring custom layers, but hpsearch must always be able to set the stages."""
     missing = gaps(model, release := stated or release_for(model, None))
     if not missing or (has_command and _STAGED_PATTERN not in missing):
         return None
     lack = mcore.no_settings_for(model, missing)
     if able := [one for one in RELEASES.known if not gaps(model, one)]:
         return f"{lack} in megatron-core {release}. Use {_listed(able)}, and state it in engine.version"
-    return f"{lack}, so it needs your production.command with a --spec of your own" + mcore.or_bridge(model)
+    fix = "so it needs custom layers: give your command, with the --spec that loads them, as production.command"
+    return f"{lack}, {fix}{mcore.or_bridge(model)}"
 
 
 def warnings(model: Model, stated: Version | None) -> list[str]:
     said, nearest = left_out(model, stated or release_for(model, None)), _nearest(model)
     if not stated and nearest != list(RELEASES.known):
-        said.append(f"this model's flags are for megatron-core {_listed(nearest)}. State yours in engine.version.")
+        said.append(
+            f"this model's flags are for megatron-core {_listed(nearest)}. State your release in engine.version."
+        )
     return said
 
 

@@ -1,4 +1,4 @@
-"""What turns a launch into a trial: a few logged steps on mock data, with nothing of the user's read or written."""
+"""Turns a launch into a trial: a few logged steps on mock data, which read and write none of the user's files."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from hpsearch.core.recipe import Version
 from hpsearch.trainers import mcore
 from hpsearch.trainers.merging import merge_options, option_values
 
-# Each group goes whole, since Megatron refuses some of its options without the others.
+# Each group is removed as a whole, since Megatron refuses some of its options without the others.
 _CHECKPOINTS = (
     "(no-)?save.*|load|pretrained-checkpoint|(async|non-persistent|replication).*|ckpt-(?!format).*|finetune"
     "|use-(.*-from-)?checkpoint-args|override-ckpt-iteration|moe-use-upcycling|enable-ft-package|log-progress"
@@ -33,9 +33,10 @@ def as_trial(arguments: Sequence[str], job: Job, version: Version | None, steps:
         "eval-interval": 10 * steps,
         "mock-data": mock,
     }
-    if version is not None and version >= _LOGS_MEMORY_REGULARLY:  # or only its first two steps would show any
+    # Otherwise memory is logged only for the first two steps.
+    if version is not None and version >= _LOGS_MEMORY_REGULARLY:
         values["log-memory-interval"] = 1
-    if job.model.num_experts:  # an untrained router favours a few experts, as no trained one does
+    if job.model.num_experts:  # an untrained router favours a few experts, unlike a trained one
         values["moe-router-force-load-balancing"] = True
     if "tokenizer-type" not in theirs and mock:
         adds_a_word = version is None or version < _NULL_TOKENIZER_IS_EXACT

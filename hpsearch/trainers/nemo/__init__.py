@@ -1,4 +1,4 @@
-"""NeMo 1: overrides for the NeMo Framework Launcher, or for the training script that the launcher starts."""
+"""Writes NeMo 1 overrides, for the NeMo Framework Launcher or for the training script that it starts."""
 
 import re
 from itertools import accumulate
@@ -61,7 +61,8 @@ class Nemo(ExternalTrainer):
                     *arguments,
                     FURTHER_ARGUMENTS,
                 ],
-                usage="It submits its own job." + " Run it in launcher_scripts/, with training=RECIPE." * bool(stage),
+                usage="This script submits its own job."
+                + " Run it in launcher_scripts/, with training=RECIPE." * bool(stage),
                 warnings=warnings,
                 on_every_node=False,
             )
@@ -95,7 +96,7 @@ class Nemo(ExternalTrainer):
         if layout.pp > 1 and (
             not split or any(len(set(s)) > 1 for s in (layout.stage_layers[:split], layout.stage_layers[split:]))
         ):
-            return "splits the encoder and the decoder evenly, each over stages of its own"
+            return "needs the encoder and the decoder each to be split evenly, over separate stages"
         return mcore.lacks(run)
 
     def lacks_model(self, model: Model) -> str | None:
@@ -109,7 +110,7 @@ class Nemo(ExternalTrainer):
 
 
 def _gaps(model: Model) -> list[str]:
-    """NeMo 1 is older than most of the core's features."""
+    """Returns the parts of the model that NeMo 1 lacks. It is older than most of megatron-core's features."""
     known = (ROPE_SCALING, PARTIAL_ROPE, QK_NORM, BALANCING_LOSS)
     newer = [name for name in mcore.features(model) if name not in known and not model.inspected]
     return [*mcore.gaps(model), *newer, *["layers of one block each"] * mcore.is_hybrid(model)]
@@ -236,7 +237,7 @@ def _trial(run: Run) -> Values:
         "exp_manager.create_checkpoint_callback": False,
         "exp_manager.create_wandb_logger": False,
         "exp_manager.step_timing_kwargs.sync_cuda": True,
-        "exp_manager.step_timing_kwargs.buffer_size": 1,  # or each time would be a mean over several steps
+        "exp_manager.step_timing_kwargs.buffer_size": 1,  # otherwise each time is a mean over several steps
         "model.resume_from_checkpoint": None,
         "model.rampup_batch_size": None,
     }
@@ -245,12 +246,12 @@ def _trial(run: Run) -> Values:
     if mcore.kind_of(run.job.model) != "gpt":  # the other scripts have no mock data, and read the user's
         return values
     values |= {"model.data.data_impl": "mock", "model.data.data_prefix": []}
-    if not run.recipe.command:  # its default tokenizer is then the only one at hand
+    if not run.recipe.command:  # only NeMo's default tokenizer is then available
         values["model.override_vocab_size"] = mcore.padded_vocabulary(run.job.model, run.layout.tp)
     return values
 
 
 def _encoder_stages(job: Job, layout: Layout) -> int | None:
-    """How many stages hold the encoder, if it ends where a stage does."""
+    """Returns how many stages hold the encoder, or None if the encoder does not end where a stage does."""
     ends = list(accumulate(layout.stage_layers[:-1]))
     return ends.index(job.model.num_layers) + 1 if job.model.num_layers in ends else None

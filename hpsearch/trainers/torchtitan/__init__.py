@@ -1,4 +1,4 @@
-"""torchtitan. Up to 0.2 it reads a TOML file, and from 0.4 on a Python function."""
+"""Writes torchtitan's launch files. Up to 0.2 its config is a TOML file, and from 0.4 on a Python function."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -25,7 +25,7 @@ class Torchtitan(ExternalTrainer):
     profile = "torchtitan"
     knobs = frozenset({"tp", "pp", "vp", "cp", "ep", "mbs", "act_ckpt_layers", "zero_stage"})
     knobs |= {"etp", "zero_group", "schedule", "dispatcher", "cuda_graphs", "tp_overlap"}
-    revision = 3  # before it, CUDA graphs, asynchronous TP and the dispatcher were as in the user's config
+    revision = 3  # earlier revisions left CUDA graphs, asynchronous TP and the dispatcher as in the user's config
     other_files = (f"{python_format.MODULE}.py",)
     config_option = "job.config-file"
 
@@ -38,10 +38,11 @@ class Torchtitan(ExternalTrainer):
         return own.own_settings(job, self.recipe)
 
     def narrowed(self, job: Job, space: Space, notes: list[str]) -> Space:
-        """What is not sure to start, or to be as fast as predicted, is searched only if the user lists it or has it."""
+        """Options that may not start, or may be slower than predicted, are searched only if listed or already used."""
         space, theirs = super().narrowed(job, space, notes), self.own_settings(job).knobs
         if setup_of(self.recipe).is_python:
-            # Its own tests run no schedule that splits the backward pass, and nobody has seen an unknown model's graph.
+            # torchtitan's tests run no schedule that splits the backward pass, and CUDA graphs are untested on unknown
+            # models.
             unsure = {"tp_overlap", "schedule", *["cuda_graphs"] * bool(job.model.inspected)}
             return replace(space, absent=space.absent | (unsure - theirs.keys()))
         asks_for_groups = space["zero_group"] or "zero_group" in theirs
@@ -64,7 +65,7 @@ class Torchtitan(ExternalTrainer):
         return script
 
     def as_flags(self, options: Mapping[str, str]) -> Values:
-        """A switch that is on in the TOML is turned off by its second name."""
+        """A switch that is on in the TOML file is turned off by its `no_` form."""
         flags = super().as_flags(options)
         return {**flags, **{name.replace(".", ".no_"): True for name, value in flags.items() if value is False}}
 
@@ -78,7 +79,7 @@ class Torchtitan(ExternalTrainer):
         return None if recipe.version else "torchtitan was not found, and engine.path does not say where it is"
 
     def small_models(self, model: Model) -> list[Model]:
-        """It builds only its own shapes, or the one that the user's config names."""
+        """torchtitan builds only its own flavors, or the model that the user's config names."""
         smallest = min((flavor.shape for flavor in FLAVORS), key=lambda shape: shape.num_layers * shape.hidden_size)
         return [] if self.recipe.command or self.recipe.config else [smallest.with_length(model.seq_length).build()]
 
@@ -86,15 +87,15 @@ class Torchtitan(ExternalTrainer):
 def _of_job(run: Run, setup: Setup) -> list[str]:
     said = with_forced_balance(run.job)
     if run.job.precision == "mxfp8":
-        said.append(f"mxfp8 needs {'a nightly build of ' * setup.is_python}torchao beside torchtitan.")
+        said.append(f"mxfp8 needs {'a nightly build of ' * setup.is_python}torchao in torchtitan's environment.")
     return said
 
 
 def _of_model(model: Model, setup: Setup) -> list[str]:
-    """Warnings, of what neither a flavor's sizes nor the launch file's check show."""
+    """Warns of model settings that neither a flavor's sizes nor the launch file's check would reveal."""
     said, flavor, scaling = [], setup.flavor_for(model), shape_of(model).rope_scaling
     if scaling and not (flavor and flavor.has_scaling_of(model)):
-        whose = f"{flavor} has another" if flavor else "your config must have it"
+        whose = f"{flavor} has a different one" if flavor else "your config must have it"
         said.append(f"the launch file does not set this model's RoPE scaling ({scaling.kind}), and {whose}.")
     if model.prediction:
         said.append("the launch file does not set this model's multi-token prediction, and the ranking leaves it out.")

@@ -12,7 +12,7 @@ from hpsearch.models.qwen import Qwen3
 from hpsearch.models.qwen_moe import Qwen3Moe
 from hpsearch.models.transformer import Transformer, shape_of
 
-WITHOUT_PIPELINE = ("qwen3", "gpt_oss")  # the models that 0.2 cannot cut into stages
+WITHOUT_PIPELINE = ("qwen3", "gpt_oss")  # 0.2 has no pipeline parallelism for these models
 _LLAMA_3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 
 
@@ -23,13 +23,13 @@ class Flavor:
     shape: Transformer  # its sequence length is the longest that 0.4 builds it for
     kernels: tuple[str, ...] = ()  # suffixes under which 0.2 has the same shape with another attention kernel
     is_in_toml: bool = True  # 0.2 has it too
-    rope_factor: float | None = None  # of its RoPE scaling, which is that of Llama 3
+    rope_factor: float | None = None  # the factor of its Llama 3 RoPE scaling
 
     def __str__(self) -> str:
         return f"{self.model} {self.name}"
 
     def differences(self, model: Model) -> list[str]:
-        """Each completes "it has ...". What the search's model leaves open is no difference."""
+        """Returns phrases that complete "it has ...". A value that the searched model leaves unset is not compared."""
         ours, theirs = _parts(self.shape.build()), _parts(model)
         if model.family == "mixtral" and self.shape.num_experts:
             del theirs["family"]  # its sizes may stand in for any model with experts in every layer
@@ -96,7 +96,10 @@ FLAVORS = (
 
 
 def in_toml(model: str, name: str) -> Flavor | None:
-    """The one that model.name and model.flavor select. llama3_ft adds fault tolerance to the same shapes."""
+    """Returns the flavor that model.name and model.flavor select.
+
+    llama3_ft has llama3's shapes, with fault tolerance.
+    """
     for flavor in FLAVORS:
         names = [flavor.name, *(f"{flavor.name}_{kernel}" for kernel in flavor.kernels)]
         if flavor.is_in_toml and flavor.model == model.removesuffix("_ft") and name in names:
@@ -105,7 +108,7 @@ def in_toml(model: str, name: str) -> Flavor | None:
 
 
 def of_recipe(module: str, function: str) -> Flavor | None:
-    """The recipes that come with 0.4 are named after their flavor, as in llama3_8b."""
+    """Returns the flavor of a recipe that ships with 0.4. Those are named after their flavor, as in llama3_8b."""
     if not module.startswith("torchtitan_recipes."):
         return None
     return next((flavor for flavor in FLAVORS if re.sub(r"\W", "_", str(flavor).lower()) == function), None)

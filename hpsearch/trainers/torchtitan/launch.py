@@ -21,9 +21,12 @@ _WORDS_PER_DOCUMENT, _FEWEST_DOCUMENTS = 1024, 64
 
 
 def script(run: Run, command: Command, arguments: Sequence[str], *, imports_beside: bool = False) -> Script:
-    """It runs in the checkout, unless the user has a command: that runs where they are, and imports the checkout."""
+    """The script runs in the checkout.
+
+    A user's own command runs in their directory instead, and imports the checkout.
+    """
     recipe, environment = run.recipe, search_path(run.recipe)
-    if run.trial:  # torchtitan's own script shows one rank, but the fullest may be any
+    if run.trial:  # torchtitan's own script shows only one rank, but any rank may use the most memory
         command = replace(
             command, starter_options=tuple(merge_options(command.starter_options, {}, "local-ranks-filter"))
         )
@@ -41,7 +44,7 @@ def script(run: Run, command: Command, arguments: Sequence[str], *, imports_besi
 
 
 def _with_folders(word: str, folders: str) -> str:
-    """A PYTHONPATH in front of the user's command would hide ours."""
+    """Adds our folders to a PYTHONPATH that is set in front of the user's command, which would otherwise hide them."""
     name, _, theirs = word.partition("=")
     return Shell(f"PYTHONPATH={folders}:{quoted(theirs)}") if name == "PYTHONPATH" else word
 
@@ -74,7 +77,7 @@ def modules_by_stage(layout: Layout, head: str) -> list[list[str]]:
 
 
 def mock_files(layout: Layout) -> dict[str, str]:
-    """A tokenizer and a text for trials, as torchtitan has no mock data and its package ships neither."""
+    """Returns a tokenizer and a text for trials, since torchtitan has no mock data and its package ships neither."""
     words = "abcdefghijklmnop"
     vocabulary = {word: number for number, word in enumerate(["<unk>", "<s>", "</s>", *words])}
     model = {"type": "WordLevel", "vocab": vocabulary, "unk_token": "<unk>"}
@@ -82,5 +85,5 @@ def mock_files(layout: Layout) -> dict[str, str]:
     return {
         f"{MOCK_TOKENIZER}/tokenizer.json": json.dumps({"model": model, "pre_tokenizer": {"type": "Whitespace"}}),
         f"{MOCK_TOKENIZER}/tokenizer_config.json": json.dumps({"bos_token": "<s>", "eos_token": "</s>"}),
-        f"{MOCK_DATA}/data.json": f"{document}\n" * max(layout.dp, _FEWEST_DOCUMENTS),  # no replica may go without
+        f"{MOCK_DATA}/data.json": f"{document}\n" * max(layout.dp, _FEWEST_DOCUMENTS),  # every replica needs a document
     }

@@ -1,4 +1,4 @@
-"""A log of torchtitan's, which names its model, its mesh and its batch, and then gives tokens a second."""
+"""Reads a torchtitan log, which names its model, its mesh and its batch, and then reports tokens per second."""
 
 import re
 import statistics
@@ -24,7 +24,7 @@ _AXES |= {"dp_replicate": "data_parallel_replicate", "dp_shard": "data_parallel_
 
 
 def read_log(path: Path, lines: list[str]) -> Log:
-    """Of the last run in it."""
+    """Reads the last run in the log."""
     lines = [_COLOUR.sub("", line) for line in lines]
     batches = [at for at, line in enumerate(lines) if _BATCH.search(line)]
     start = max((at for at in range(batches[-1] if batches else 0) if START in lines[at]), default=0)
@@ -45,7 +45,7 @@ def read_log(path: Path, lines: list[str]) -> Log:
         options["parallelism.pipeline_parallel_schedule"] = schedule[1]
         options["parallelism.pipeline_parallel_microbatch_size"] = str(int(batch[1]) // int(schedule[2]))
     steps = [(at, match) for at, line in enumerate(lines) if "tps: " in line and (match := _STEP.search(line))]
-    speeds = {match[1]: int(match[3].replace(",", "")) for _, match in steps}  # of each GPU, in tokens a second
+    speeds = {match[1]: int(match[3].replace(",", "")) for _, match in steps}  # tokens per second per GPU
     times = [int(batch[2]) * int(batch[3]) / world_size / speed for speed in list(speeds.values())[1:] if speed]
     times = steady(times) if times else []
     return Log(

@@ -1,4 +1,4 @@
-"""The speed-ups that the user's torchtitan has already, as its config and its installed packages show them."""
+"""Finds the speed-ups that the user's torchtitan already has, from its config and its installed packages."""
 
 import ast
 import re
@@ -58,7 +58,7 @@ def _in_toml(job: Job, setup: Setup) -> dict[str, int]:
 
 
 def _in_python(recipe: Recipe, setup: Setup) -> dict[str, int]:
-    """Their function cannot be run without torchtitan, so this goes by the names that its source uses."""
+    """The user's config function cannot be run without torchtitan, so this looks for names in its source."""
     module, function = setup.selection
     if not re.fullmatch(r"[\w.]+", module):
         return {}
@@ -72,10 +72,10 @@ def _in_python(recipe: Recipe, setup: Setup) -> dict[str, int]:
 
 
 def _names_used(module: ast.Module, function: str) -> Iterator[str]:
-    """By a function, and by those of the same module that it calls. Strings count as names."""
+    """Yields the names and strings used by a function, and by the functions of the same module that it calls."""
     unread = {node.name: node for node in module.body if isinstance(node, ast.FunctionDef)}
     names = [function]
-    for name in names:  # which grows meanwhile
+    for name in names:  # the list grows during the loop
         yield name
         for node in ast.walk(unread.pop(name)) if name in unread else ():
             match node:

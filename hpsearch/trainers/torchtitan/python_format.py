@@ -1,4 +1,4 @@
-"""torchtitan 0.4: a Python module calls the user's config function, and puts the layout into what it returns."""
+"""For torchtitan 0.4, writes a module that calls the user's config function and sets the layout in its result."""
 
 import re
 from dataclasses import replace
@@ -16,7 +16,7 @@ from hpsearch.trainers.torchtitan import launch
 from hpsearch.trainers.torchtitan.flavors import FLAVORS
 from hpsearch.trainers.torchtitan.setup import Setup
 
-MODULE = "torchtitan_layout"  # as plain torchtitan, it would hide the package
+MODULE = "torchtitan_layout"  # a module named torchtitan would hide the package
 _ONLY_A_TEST = (
     "without a config of yours, the launch file trains on torchtitan's test data and saves no checkpoint. "
     f"To train for real, copy {MODULE}.py to mine.py, complete base_config() there, and search again with "
@@ -66,7 +66,7 @@ def _literal(value: object) -> str:
 
 
 def _shape(model: Model) -> dict[str, object]:
-    """What the module can compare with any decoder. Of a model of no known family, the rest is only estimated."""
+    """Returns the sizes that the generated module checks. For a model of no known family, the others are estimates."""
     keys = ["num_layers", "hidden_size", "vocab_size", "tied_embeddings"]
     if not model.inspected:
         is_ordinary = not any(isinstance(block, LatentAttention | Recurrent) for block in model.layer_blocks)
@@ -96,7 +96,7 @@ def _training(run: Run) -> dict[str, object]:
         "mixed_precision_param": "float32" if job.precision == "fp32" else "bfloat16",
         "num_tokens_per_microbatch_per_dp_rank": run.layout.mbs * job.model.seq_length,
         "enable_cpu_offload": False,
-        "cuda_graph_per_microbatch_group": False,  # which reduces the gradients after every micro-batch
+        "cuda_graph_per_microbatch_group": False,  # it would reduce the gradients after every micro-batch
     }
 
 

@@ -17,7 +17,7 @@ from hpsearch.trainers.torchtitan.toml_format import WITHOUT_FORCED_BALANCE, mod
 _ATTENTION_BLOCK = 128  # tokens of flex attention, which context parallelism does not cut in 0.4
 _MX_BLOCK = 32  # values that share a scale
 _REFUSES_TIED_SHARDS = Version(2, 13)
-_MOST_DIFFERENCES = 3  # with more, a flavor is another model, and naming it would not help
+_MOST_DIFFERENCES = 3  # with more differences, a flavor is too far from the model to be worth naming
 # The families for which each version has models whose flavors are not in our table.
 _IN_TOML = {"deepseek_v2": "deepseek_v3", "deepseek_v3": "deepseek_v3", "gpt_oss": "gpt_oss", "llama4": "llama4"}
 _IN_PYTHON = {"deepseek_v2": "deepseek_v3", "deepseek_v3": "deepseek_v3", "gpt_oss": "gpt_oss", "kimi_k2": "kimi_k2_7"}
@@ -28,7 +28,7 @@ _WITH_FLEX_ATTENTION = "deepseek_v3 (16B|236B|671B|.*flex_attn)|gpt_oss .*|llama
 def lacks_job(job: Job, recipe: Recipe) -> str | None:
     setup = setup_of(recipe)
     if setup.version == BETWEEN:
-        return "is version 0.3, whose config is neither that of 0.2 nor that of 0.4, the two that hpsearch writes"
+        return "is version 0.3, and hpsearch writes configs only for 0.2 and 0.4"
     if setup.is_python and (dotted := [name for name in setup.values if "." in name]):
         return f"takes no option such as --{dotted[0]} from version 0.4 on: set it in the function that --config names"
     if lack := _lacks_model(job.model, setup):
@@ -36,19 +36,19 @@ def lacks_job(job: Job, recipe: Recipe) -> str | None:
     if job.precision == "fp8" and not setup.may_quantise:
         return f"needs {_own_config(setup)} that sets up fp8"
     if job.precision in ("fp16", "nvfp4"):
-        return "has no fp16" if job.precision == "fp16" else "is not exported in nvfp4"
+        return "has no fp16" if job.precision == "fp16" else "cannot be launched by hpsearch in nvfp4"
     if job.forces_balance and not setup.is_python and model_and_flavor(job.model, setup)[0] == WITHOUT_FORCED_BALANCE:
-        return f"cannot force a balance for {WITHOUT_FORCED_BALANCE} in version 0.2"
+        return f"cannot force balanced routing for {WITHOUT_FORCED_BALANCE} in version 0.2"
     return _lacks_numerics(job, setup) or (_lacks_mxfp8(job, setup) if job.precision == "mxfp8" else None)
 
 
 def _lacks_numerics(job: Job, setup: Setup) -> str | None:
-    """Those of a search for another trainer, which this one's launch file would leave out."""
+    """Refuses the numerics of a search for another trainer, which torchtitan's launch file would leave out."""
     numerics = job.numerics
     if numerics.expert_capacity and not setup.is_python:
         return "has no expert_capacity before version 0.4"
     if numerics.fp8_recipe or numerics.gradient_precision == "bf16" or numerics.is_precision_aware:
-        return "is not exported with an fp8 recipe, bf16 gradients or a precision-aware optimizer"
+        return "cannot be launched by hpsearch with an fp8 recipe, bf16 gradients or a precision-aware optimizer"
     return None
 
 
@@ -89,11 +89,11 @@ def lacks(run: Run) -> str | None:
     if model.num_kv_heads % layout.tp:
         return f"cannot copy {model.num_kv_heads} KV heads over TP {layout.tp}"
     if layout.tp > 1 and not layout.sequence_parallel:
-        return "is exported with sequence parallelism wherever there is TP"
+        return "is always launched with sequence parallelism under TP"
     if layout.pp > 1 and model.tied_embeddings:
         return "cannot tie embeddings across a pipeline"
     if layout.pp > 1 and shape_of(model).image_tokens:
-        return "is not exported with a vision tower in a pipeline"
+        return "cannot be launched by hpsearch with a vision tower in a pipeline"
     if layout.zero_stage == 0 and layout.cp * layout.ep > 1 and layout.has_replicas:
         return f"always shards the weights under {'CP' if layout.cp > 1 else 'EP'}"
     if layout.pp > 1 and layout.zero_stage > 1:
@@ -121,11 +121,11 @@ def _lacks_in_toml(run: Run, setup: Setup) -> str | None:
     if is_split and layout.dp * layout.cp == 1 and run.job.precision != "fp32":
         return "turns mixed precision off under TP or PP when there is nothing to shard over"
     if layout.ep > 1 and not layout.has_replicas and name != "qwen3":
-        return f"needs DP or CP beside EP for {name} in version 0.2"
+        return f"needs DP or CP together with EP for {name} in version 0.2"
     if layout.tp > 1 and run.job.precision == "mxfp8" and setup.compiles:
         return "has no TP in mxfp8 under torch.compile, which your config turns on"
     if is_split and layout.dp > 1 and layout.zero_stage == 0:
-        return "replicates only where DP is the only parallelism"
+        return "has ZeRO 0 only without TP and PP"
     if layout.pp == 1 and layout.zero_stage == 1 and run.micro_batches > 1:
         return "has no ZeRO stage 1 without a pipeline"
     return lacks_checkpoint_interval(layout)
@@ -138,7 +138,7 @@ def _lacks_in_python(run: Run) -> str | None:
     if layout.cp > 1 and (
         model.inspected or any(isinstance(one, LatentAttention | Recurrent) for one in model.layer_blocks)
     ):
-        return "is exported with CP only for ordinary attention"
+        return "can be launched by hpsearch with CP only for ordinary attention"
     if layout.cp > 1 and (tokens := layout.mbs * model.seq_length) % (_ATTENTION_BLOCK * layout.cp):
         return f"needs {_ATTENTION_BLOCK} x CP to divide the {tokens} tokens of a micro-batch"
     return None

@@ -24,8 +24,8 @@ TOML, BETWEEN, PYTHON = Version(0, 2), Version(0, 3), Version(0, 4)
 class Setup:
     version: Version
     command: Command
-    values: dict[str, Any]  # of their TOML and their options, by names such as model.hf_assets_path
-    names_model: bool  # they have a config, and so have chosen a model, if only by leaving the default
+    values: dict[str, Any]  # from the user's TOML file and options, under names such as model.hf_assets_path
+    names_model: bool  # the user has a config, and so has chosen a model, if only by leaving the default
 
     @property
     def is_python(self) -> bool:
@@ -33,25 +33,25 @@ class Setup:
 
     @property
     def selection(self) -> tuple[str, str]:
-        """Their module and its function, or in a TOML their model and its flavor."""
+        """The user's module and config function, or for a TOML file their model name and flavor."""
         if self.is_python:
             return self.values.get("module", ""), self.values.get("config", "")
         return str(self.values.get("model.name", "llama3")), str(self.values.get("model.flavor", "debugmodel"))
 
     @property
     def named_flavor(self) -> Flavor | None:
-        """None if they have chosen no model, or one whose shape we do not know."""
+        """The flavor that the user chose. None if they chose no model, or one whose shape we do not know."""
         if not self.names_model:
             return None
         return (flavors.of_recipe if self.is_python else flavors.in_toml)(*self.selection)
 
     def is_on(self, switch: str) -> bool:
-        """An option has a second name, which turns it off. Either wins over the TOML."""
+        """Returns whether a switch is on. An option, or its `no_` form, overrides the TOML file."""
         is_off = switch.replace(".", ".no_") in self.values
         return not is_off and str(self.values.get(switch, False)).lower() != "false"
 
     def listed(self, key: str, default: tuple[str, ...] = ()) -> tuple[str, ...]:
-        """A list of the TOML, or an option's words between commas."""
+        """Returns a list from the TOML file, or the comma-separated words of an option."""
         value = self.values.get(key, default)
         return tuple(map(str, value)) if isinstance(value, list | tuple) else tuple(str(value).split(","))
 
@@ -65,7 +65,10 @@ class Setup:
 
     @property
     def may_quantise(self) -> bool:
-        """What a function of their own does is seen only when the launch file calls it."""
+        """Whether the config may quantise.
+
+        What the user's own function does is seen only when the launch file calls it.
+        """
         if not self.is_python:
             return bool(re.search(r"quantize\.|float8", str(self.values.get("model.converters"))))
         return self.names_model and (not self.named_flavor or "fp8" in self.selection[1])
@@ -75,7 +78,10 @@ class Setup:
         return [flavor for flavor in flavors.FLAVORS if self.is_python or flavor.is_in_toml]
 
     def flavor_for(self, model: Model) -> Flavor | None:
-        """The one to launch. In a TOML it replaces the user's choice, but their function builds what it builds."""
+        """Returns the flavor to launch.
+
+        It can replace the user's choice in a TOML file, but not in a config function.
+        """
         if (named := self.named_flavor) and not named.differences(model):
             return named
         if self.is_python and self.names_model:
@@ -86,7 +92,7 @@ class Setup:
 
 @lru_cache(maxsize=16)
 def setup_of(recipe: Recipe) -> Setup:
-    """The form of the user's own config decides the format. Without one, their version does."""
+    """The form of the user's own config decides the format. If they have no config, their version decides."""
     command = split_command(recipe.command)
     options = {name.replace("-", "_"): value for name, value in option_values(command.arguments).items()}
     if ("module" in options) != ("config" in options):
@@ -96,7 +102,9 @@ def setup_of(recipe: Recipe) -> Setup:
         )
     if "module" in options:
         if recipe.config is not None:
-            raise InputError("A TOML config is not allowed beside --module: no version of torchtitan reads both.")
+            raise InputError(
+                "A TOML config is not allowed together with --module: no version of torchtitan reads both."
+            )
         version = recipe.version if recipe.version and recipe.version > TOML else PYTHON
         return Setup(version, command, options, names_model=True)
     version = min(recipe.version or TOML, TOML) if recipe.config is not None else recipe.version or TOML
@@ -117,7 +125,7 @@ def read_toml(text: str | None) -> Any:
 
 
 def version_of_checkout(folder: Path) -> Version | None:
-    """By the way in which it reads a config, since the number on its main branch is that of an earlier release."""
+    """Goes by how the checkout reads configs, since its main branch carries an earlier release's version number."""
     config = folder / "torchtitan" / "config"
     if (config / "loader.py").exists():
         number = re.match(r"(\d+)\.(\d+)", tail(folder / "assets" / "version.txt"))

@@ -23,7 +23,7 @@ def is_amd(device: Device) -> bool:
 def lacks_speedup(run: Run, setup: Setup) -> str | None:
     job, layout = run.job, run.layout
     if job.numerics.expert_capacity and layout.dispatcher != options.HYBRIDEP:
-        return "limits the tokens of its experts only with the hybridep dispatcher"
+        return "supports an expert_capacity only with the hybridep dispatcher"
     return (
         (_lacks_group(layout) if layout.zero_group else None)
         or (_lacks_folding(layout) if layout.expert_tp != layout.tp else None)
@@ -35,7 +35,7 @@ def lacks_speedup(run: Run, setup: Setup) -> str | None:
 
 
 def slower_than_predicted(job: Job, layout: Layout) -> str | None:
-    """A rule for 0.2, unless the user asks for groups."""
+    """A rule for 0.2, which applies unless the user asks for ZeRO groups."""
     if reduces_every_micro_batch(job, layout):
         return (
             "torchtitan 0.2 sums gradients across ZeRO groups after every micro-batch; list zero_group_sizes to try it"
@@ -51,22 +51,24 @@ def _lacks_group(layout: Layout) -> str | None:
 
 def _lacks_folding(layout: Layout) -> str | None:
     if layout.expert_tp > 1:
-        return "has no ETP but 1 and TP"
+        return "supports only an ETP of 1 or equal to TP"
     return f"needs TP {layout.tp} to divide EP {layout.ep} under an ETP of 1" if layout.ep % layout.tp else None
 
 
 def _lacks_schedule(run: Run, setup: Setup) -> str | None:
-    """They go backward through a layer twice, which PyTorch refuses for a compiled one."""
+    """These schedules run a layer's backward pass in two parts, which PyTorch refuses for a compiled layer."""
     layout, name = run.layout, options.SCHEDULES[run.layout.schedule]
-    if layout.dispatcher:  # whose handles are freed by the first of the two passes
-        return f"is not exported with the {name} schedule beside {options.DISPATCHERS[layout.dispatcher]}"
+    if layout.dispatcher:  # the first of the two parts frees the dispatcher's handles
+        return (
+            f"cannot be launched by hpsearch with both the {name} schedule and {options.DISPATCHERS[layout.dispatcher]}"
+        )
     if setup.is_python:
         return None
     if setup.compiles or layout.tp_overlap:
         needs = "your config turns on" if setup.compiles else "TP overlap needs"
         return f"cannot run the {name} schedule under torch.compile, which {needs}"
     if re.fullmatch(_WITH_COMPILED_ATTENTION, flavor := " ".join(model_and_flavor(run.job.model, setup))):
-        return f"is not exported with the {name} schedule for {flavor}, whose attention is compiled"
+        return f"cannot be launched by hpsearch with the {name} schedule for {flavor}, whose attention is compiled"
     return None
 
 
@@ -74,7 +76,7 @@ def _lacks_dispatcher(run: Run, setup: Setup) -> str | None:
     job, layout, name = run.job, run.layout, options.DISPATCHERS[run.layout.dispatcher]
     device = job.hardware.device
     if not device.has_fast_links or "fp8" not in device.peak_tflops:
-        return f"is exported with {name} only for Hopper or later GPUs with NVLink"
+        return f"can be launched by hpsearch with {name} only for Hopper or later GPUs with NVLink"
     if layout.ep == 1 or layout.expert_tp > 1:
         return f"has {name} only under EP, with an ETP of 1"
     if job.precision == "fp32" or (layout.dispatcher == options.DEEPEP and job.precision != "bf16"):
@@ -98,7 +100,11 @@ def _lacks_graphs(run: Run, setup: Setup) -> str | None:
         return "has CUDA graphs only of the whole step"
     if layout.ep > 1 and not job.numerics.expert_capacity:  # without a limit, HybridEP too waits for the token counts
         return "has CUDA graphs under EP only with hybridep and an expert_capacity"
-    return "is not exported with CUDA graphs for a vision tower" if shape_of(job.model).image_tokens else None
+    return (
+        "cannot be launched by hpsearch with CUDA graphs for a vision tower"
+        if shape_of(job.model).image_tokens
+        else None
+    )
 
 
 def _lacks_async_tp(run: Run, setup: Setup) -> str | None:

@@ -1,4 +1,4 @@
-"""torchtitan 0.2: the layout goes into the user's TOML."""
+"""For torchtitan 0.2, writes the layout into the user's TOML file."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,11 +18,11 @@ from hpsearch.trainers.script import Script, beside_script
 from hpsearch.trainers.torchtitan import launch
 from hpsearch.trainers.torchtitan.setup import Setup, read_toml
 
-WITHOUT_FORCED_BALANCE = "gpt_oss"  # which never reads the setting
+WITHOUT_FORCED_BALANCE = "gpt_oss"  # this model never reads the setting
 _GROUPED_FROM_HOPPER = ("deepseek_v3", "gpt_oss", "llama4")
 _FILE = "torchtitan.toml"
 _FORCED_BALANCE = "debug.moe_force_load_balance"
-_OLD_SWITCH = "checkpoint.enable_checkpoint"  # of version 0.1
+_OLD_SWITCH = "checkpoint.enable_checkpoint"  # its name in version 0.1
 _USAGE = "Add your --model.hf_assets_path, data, optimizer and checkpoint options."
 
 
@@ -42,11 +42,12 @@ def render(run: Run, setup: Setup) -> Script:
         table = reduce(lambda outer, section: outer.setdefault(section, {}), sections, config)
         table.pop(key, None)
         table.update({} if value is None else {key: value})
-    # An option on the command line would win over the file. A switch has a second name, which turns it off.
-    rivals = dict.fromkeys([*ours, *(setting.replace(".", ".no_") for setting in ours)])
-    arguments = merge_options(setup.command.arguments, rivals | {"job.config_file": beside_script(_FILE)})
+    # An option on the command line would override the file, and so would a switch's `no_` form.
+    conflicting = dict.fromkeys([*ours, *(setting.replace(".", ".no_") for setting in ours)])
+    arguments = merge_options(setup.command.arguments, conflicting | {"job.config_file": beside_script(_FILE)})
     script = launch.script(run, setup.command, arguments)
-    if run.trial and "training.dataset_path" in ours:  # whose converted copy would stay in the user's home
+    # Otherwise a converted copy of the mock data stays in the user's home.
+    if run.trial and "training.dataset_path" in ours:
         cache = {"HF_DATASETS_CACHE": str(run.trial.folder / "mock" / "cache")}
         script = replace(script, environment=script.environment | cache)
     return replace(
@@ -58,7 +59,7 @@ def render(run: Run, setup: Setup) -> Script:
 
 
 def layout_settings(run: Run, setup: Setup) -> dict[str, object]:
-    """None stands for torchtitan's default."""
+    """Returns the layout's settings. None stands for torchtitan's default."""
     return _layout(run) | _speedups(run, setup) | _mxfp8(run.job, setup)
 
 
@@ -69,17 +70,23 @@ def _warnings(run: Run, setup: Setup) -> Iterator[str]:
     if setup.may_quantise and job.precision not in ("fp8", "mxfp8"):
         yield f"your model.converters quantise the model, but the search is for {job.precision}."
     if shards_tied_embeddings(run, name):
-        yield "this layout shards tied embeddings in a way that torch 2.10 takes and torch 2.13 refuses."
+        yield "this layout shards tied embeddings in a way that torch 2.10 accepts and torch 2.13 refuses."
     if reduces_every_micro_batch(job, run.layout):
-        yield "0.2.2 sums gradients across the ZeRO groups after every micro-batch. Predictions count it once."
+        yield (
+            "torchtitan 0.2.2 sums gradients across the ZeRO groups after every micro-batch. "
+            "Predictions count that once per step."
+        )
     if run.layout.schedule == options.DUALPIPEV:
-        yield "under DualPipeV, 0.2.2 gives its trackers a loss of -1. The real one is in rank 0's log."
+        yield "under DualPipeV, torchtitan 0.2.2 gives its trackers a loss of -1. The real loss is in rank 0's log."
     if recomputes_operators(setup) and not run.is_baseline:
-        yield "your recomputation of single operators is not modelled, so the layout's whole layers replace it."
+        yield "your recomputation of single operators is not modelled, so this layout recomputes whole layers instead."
     if name == WITHOUT_FORCED_BALANCE:
-        yield f"0.2.2 cannot force a balance for {name}, so its trials are timed with an untrained router's skew."
+        yield (
+            f"torchtitan 0.2.2 cannot force balanced routing for {name}, "
+            "so its trials are timed with an untrained router's skew."
+        )
     if name in _GROUPED_FROM_HOPPER and "fp8" not in job.hardware.device.peak_tflops:
-        yield f"before Hopper, 0.2.2 runs the experts of {name} one by one, which is slower than predicted."
+        yield f"before Hopper, torchtitan 0.2.2 runs the experts of {name} one by one, which is slower than predicted."
 
 
 def recomputes_operators(setup: Setup) -> bool:
@@ -88,7 +95,7 @@ def recomputes_operators(setup: Setup) -> bool:
 
 
 def model_and_flavor(model: Model, setup: Setup) -> tuple[str, str]:
-    """A flavor of theirs such as 8B_flex is kept, as it differs from 8B only in its attention kernel."""
+    """Returns the names to launch. A user's flavor such as 8B_flex is kept, since only its attention kernel differs."""
     stock, (name, flavor) = setup.flavor_for(model), setup.selection
     if not stock or stock is setup.named_flavor:
         return name, flavor
@@ -97,25 +104,28 @@ def model_and_flavor(model: Model, setup: Setup) -> tuple[str, str]:
 
 
 def shards_tied_embeddings(run: Run, name: str) -> bool:
-    """It makes a unit of FSDP of each end of the model, although the two have one weight."""
+    """0.2 wraps the embedding and the head in separate FSDP units, even when they share one weight."""
     layout = run.layout
     return name == "qwen3" and run.job.model.tied_embeddings and layout.zero_stage > 0 and layout.dp * layout.cp > 1
 
 
 def reduces_every_micro_batch(job: Job, layout: Layout) -> bool:
-    """Across its ZeRO groups. Only its pipelines put that off."""
+    """0.2 reduces across ZeRO groups after every micro-batch. Only its pipelines defer that to the end of the step."""
     return layout.zero_copies > 1 and layout.pp == 1 and layout.micro_batches(job.global_batch_size) > 1
 
 
 def gradient_scale(run: Run) -> str:
-    """Its pipeline does not divide by the tokens, and its DDP averages what is a mean already."""
+    """Returns a note on 0.2.2's gradient scale.
+
+    Its pipeline does not divide by the tokens, and its DDP averages twice.
+    """
     if run.layout.pp > 1:
         fault = f"a pipeline, torchtitan 0.2.2's gradients are {run.job.tokens_per_step:,} times as large as"
     elif run.layout.dp > 1 and run.layout.zero_stage == 0:
         fault = f"ZeRO 0, torchtitan 0.2.2's gradients are 1/{run.layout.dp} of what they are"
     else:
         return ""
-    return f"Under {fault} under FSDP. Scale training.max_norm by the same factor to clip alike."
+    return f"Under {fault} under FSDP. Scale training.max_norm by the same factor to get the same clipping."
 
 
 def _layout(run: Run) -> dict[str, object]:
@@ -129,7 +139,7 @@ def _layout(run: Run) -> dict[str, object]:
         "module_fqns_per_model_part": launch.modules_by_stage(layout, "output") if pipelined else None,
         "pipeline_parallel_layers_per_stage": None,
         "pipeline_parallel_schedule_csv": None,
-        "disable_loss_parallel": None,  # predictions take TP to split the logits
+        "disable_loss_parallel": None,  # predictions assume that TP splits the logits
         "enable_async_tensor_parallel": True if layout.tp_overlap else None,
         "expert_parallel_comm_backend": "deepep" if layout.dispatcher else None,
     }
@@ -144,12 +154,12 @@ def _layout(run: Run) -> dict[str, object]:
 
 
 def _speedups(run: Run, setup: Setup) -> dict[str, object]:
-    """What the layout's knobs need outside [parallelism], and the defaults that would stop them."""
+    """Returns the further settings that the layout's knobs need, and turns off the defaults that would break them."""
     layout, settings = run.layout, dict[str, object]()
     if layout.tp_overlap and not setup.compiles:
         settings |= {"compile.enable": True, "compile.components": ["model", *setup.compiled_parts]}
     if layout.schedule == options.DUALPIPEV:
-        # Its overlap of EP runs on a second thread and refuses recomputation. No prediction counts on it.
+        # DualPipeV's EP overlap runs on a second thread and refuses recomputation. Predictions do not assume it.
         is_theirs = str(setup.values.get("parallelism.pipeline_parallel_schedule")).lower() == "dualpipev"
         if not is_theirs or layout.ep == 1 or layout.act_ckpt_layers:
             settings["parallelism.pipeline_parallel_expert_parallel_overlap"] = False
@@ -159,7 +169,7 @@ def _speedups(run: Run, setup: Setup) -> dict[str, object]:
 
 
 def _mxfp8(job: Job, setup: Setup) -> dict[str, object]:
-    """Converters of the user's own are left as they are."""
+    """Returns the converters for mxfp8, unless the user has converters of their own."""
     if job.precision != "mxfp8" or setup.may_quantise:
         return {}
     converters = [*setup.listed("model.converters"), "quantize.linear.mx"]

@@ -1,4 +1,4 @@
-"""A KV cache that takes its memory once. transformers' own would copy all that it holds for each new token."""
+"""A KV cache that allocates its memory once. transformers' own would copy all that it holds for each new token."""
 
 import inspect
 from typing import Any
@@ -12,7 +12,10 @@ _KEYWORDS = ("cache", "past_key_values", "layer_past")
 
 
 def cache_keyword(layer: nn.Module) -> str:
-    """It differs by family and by release. Under any other, a layer would ignore the cache without a word."""
+    """Returns the name of a layer's cache argument, which varies by family and release.
+
+    A wrong one is silently ignored.
+    """
     parameters = inspect.signature(layer.forward).parameters
     for keyword in _KEYWORDS:
         if keyword in parameters:
@@ -22,7 +25,7 @@ def cache_keyword(layer: nn.Module) -> str:
 
 class _Layer(DynamicLayer):
     def __init__(self, spare: int, window: int | None = None) -> None:
-        """It has room for `spare` tokens beyond the first that it is given."""
+        """The cache has room for `spare` tokens beyond those of its first update."""
         super().__init__()  # type: ignore[no-untyped-call]
         self._spare, self._window, self._length = spare, window, 0
         self._stores: list[Tensor] = []
@@ -34,10 +37,10 @@ class _Layer(DynamicLayer):
         for store, states in zip(self._stores, (key_states, value_states), strict=True):
             store[:, :, self._length : self._length + tokens] = states
         self._length += tokens
-        return self._show(self._window if tokens == 1 else None)  # a longer query brings a mask
+        return self._show(self._window if tokens == 1 else None)  # a longer query comes with a window mask
 
     def follow(self, parents: Tensor) -> None:
-        """Each beam takes over the past of the one that it continues."""
+        """Gives each beam the cached past of the beam that it continues."""
         for at, store in enumerate(self._stores):
             if len(parents) > len(store):
                 self._stores[at] = store.index_select(0, parents)
@@ -54,7 +57,7 @@ class _Layer(DynamicLayer):
 
 
 class KvCache:
-    """Of one group of prompts. Only the layers that a rank runs take memory."""
+    """The KV cache of one group of prompts. Only the layers that a rank runs take memory."""
 
     def __init__(self, model: Model, output_len: int) -> None:
         own = [_Layer(output_len - 1, model.window_of(n)) for n in range(model.num_decoder_layers or model.num_layers)]

@@ -1,4 +1,4 @@
-"""From logits to the next tokens: greedily, by sampling, or in a beam search."""
+"""Chooses the next tokens from logits: greedily, by sampling, or in a beam search."""
 
 import torch
 from torch import Tensor
@@ -7,15 +7,15 @@ from hpsearch.core.generation import Generation
 
 
 class Chooser:
-    """For one group of prompts. TP ranks see the same logits and draw the same numbers, so they choose alike."""
+    """Chooses for one group of prompts. TP ranks see the same logits and draw the same numbers, so they agree."""
 
     def __init__(self, generation: Generation, device: torch.device, seed: int) -> None:
         self._generation, self._random = generation, torch.Generator(device).manual_seed(seed)
         self._choices: list[Tensor] = []
-        self._scores: Tensor | None = None  # of each prompt's beams
+        self._scores: Tensor | None = None  # the running score of each prompt's beams
 
     def choose(self, logits: Tensor) -> Tensor:
-        """Two rows: each sequence's next token, and the number of the sequence that it continues."""
+        """Returns two rows: each sequence's next token, and the index of the sequence that it continues."""
         if self._generation.beam_width > 1:
             tokens, parents = self._best_beams(logits)
         else:
@@ -25,7 +25,7 @@ class Chooser:
         return self._choices[-1]
 
     def text(self) -> Tensor:
-        """For each prompt, the tokens of its best sequence."""
+        """Returns the tokens of each prompt's best sequence."""
         last = self._choices[-1]
         rows, columns = torch.arange(0, last.shape[1], self._generation.beam_width, device=last.device), []
         for choice in reversed(self._choices):
@@ -36,10 +36,10 @@ class Chooser:
     def _sampled(self, logits: Tensor) -> Tensor:
         top_k, top_p = self._generation.top_k, self._generation.top_p
         best, tokens = logits.topk(min(top_k or logits.shape[1], logits.shape[1]))
-        chances = best.float().softmax(dim=-1).nan_to_num_(1.0)  # random weights can overflow in fp16
+        probs = best.float().softmax(dim=-1).nan_to_num_(1.0)  # random weights can overflow in fp16
         if top_p:
-            chances.masked_fill_(chances.cumsum(dim=-1) - chances >= top_p, 0)
-        return tokens.gather(1, chances.multinomial(1, generator=self._random)).flatten()
+            probs.masked_fill_(probs.cumsum(dim=-1) - probs >= top_p, 0)
+        return tokens.gather(1, probs.multinomial(1, generator=self._random)).flatten()
 
     def _best_beams(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         scores, vocab = logits.float().log_softmax(dim=-1), logits.shape[1]

@@ -21,7 +21,7 @@ from hpsearch.worker.generation.choosing import Chooser
 from hpsearch.worker.generation.sharding import split_tensors
 from hpsearch.worker.weights import materialize
 
-OnToken = Callable[[int], None]  # is told the token's number, once this rank has done its part for the whole batch
+OnToken = Callable[[int], None]  # called with a token's index, once this rank has done its part for the whole batch
 
 
 @dataclass
@@ -46,8 +46,8 @@ class Replica:
         self._tp, self._seen_batch = self._tensor_group.size(), 0
         self._stage: int = dist.get_rank() // self._tp
         self._last: int = dist.get_world_size() // self._tp - 1
-        # Chosen tokens return on links of their own: NCCL would queue them behind a send that waits for them.
-        self._way_back = dist.new_group()
+        # Chosen tokens return in their own process group, or NCCL would queue them behind a send that waits for them.
+        self._token_group = dist.new_group()
         self._connect()
         (self.chunk,) = build_chunks(spec, [Span.of(spec.layout.stage_layers, self._stage)], device)
         self.shares = split_tensors(self.chunk, self._tensor_group) if self._tp > 1 else {}
@@ -58,7 +58,7 @@ class Replica:
             parameter.data = parameter.data.to(self._dtype)
         tables = self._tables()
         is_tied = self._spec.model.tied_embeddings and len(tables) == 2
-        if is_tied:  # or giving memory to each would untie them
+        if is_tied:  # materializing both would untie them
             tables[1].register_parameter("weight", None)
         materialize(chunk, self._device, lambda name, _: self.shares.get(name.rpartition(".")[0]))
         if is_tied:
@@ -66,7 +66,7 @@ class Replica:
 
     @torch.no_grad()
     def generate(self, prompts: Tensor, on_token: OnToken) -> Tensor | None:
-        """The last stage returns the new tokens."""
+        """Generates for a batch of prompts. The last stage returns the new tokens, and the others None."""
         model, generation, self._seen_batch = self._spec.model, self._generation, len(prompts)
         groups = [
             _Group(part, KvCache(model, generation.output_len), Chooser(generation, self._device, seed))
@@ -81,7 +81,7 @@ class Replica:
         return torch.cat([group.chooser.text() for group in groups]) if self.chunk.span.last else None
 
     def observed_layout(self) -> Layout:
-        """As read back from the process groups, the modules and the batch that they were given."""
+        """Returns the layout as read back from the process groups, the modules and the batch that they were given."""
         layers = list(self._spec.layout.stage_layers)
         layers[self._stage] = len(self.chunk.layers)
         pp, batch = self._last + 1, self._seen_batch
@@ -107,7 +107,9 @@ class Replica:
             return
         group.choice = group.chooser.choose(chunk.logits(tuple(stream[:, -1:] for stream in streams)).squeeze(1))
         if number + 1 < self._generation.output_len:
-            group.sending = [dist.isend(group.choice, self._rank_of(s), self._way_back) for s in self._listeners()]
+            group.sending = [
+                dist.isend(group.choice, self._rank_of(s), self._token_group) for s in self._token_receivers()
+            ]
 
     def _begun(self, group: _Group) -> Streams:
         if self.chunk.span.first:
@@ -116,9 +118,9 @@ class Replica:
 
     def _continued(self, group: _Group) -> Streams:
         rows = len(group.prompts) * self._generation.beam_width
-        if self._stage in self._listeners():
+        if self._stage in self._token_receivers():
             group.choice = group.prompts.new_empty(2, rows)
-            dist.recv(group.choice, self._rank_of(self._last), self._way_back)
+            dist.recv(group.choice, self._rank_of(self._last), self._token_group)
         if group.choice is None:
             return self._received(rows, 0)
         tokens, parents = group.choice
@@ -134,19 +136,22 @@ class Replica:
                 dist.recv(stream, self._rank_of(self._stage - 1))
         return streams
 
-    def _listeners(self) -> range:
-        """The stages that need the last one's choice: the first, and in a beam search all that have a cache."""
+    def _token_receivers(self) -> range:
+        """Returns the stages that need the chosen tokens: the first, and in a beam search all that have a cache."""
         return range(self._last if self._generation.beam_width > 1 else min(self._last, 1))
 
     def _rank_of(self, stage: int) -> int:
         return dist.get_rank() + (stage - self._stage) * self._spec.layout.tp
 
     def _connect(self) -> None:
-        """NCCL sets up a link on its first use, and both ends must then be free to."""
+        """Uses each link once. NCCL sets a link up on first use, and both ends must be free at that time."""
         word = torch.zeros(1, device=self._device)
         dist.all_reduce(word, group=self._tensor_group)
         links = [(stage, stage + 1, None) for stage in range(self._last)]
-        for sender, receiver, group in (*links, *((self._last, stage, self._way_back) for stage in self._listeners())):
+        for sender, receiver, group in (
+            *links,
+            *((self._last, stage, self._token_group) for stage in self._token_receivers()),
+        ):
             if self._stage == sender:
                 dist.send(word, self._rank_of(receiver), group)
             elif self._stage == receiver:

@@ -1,4 +1,4 @@
-"""Tensor parallelism on plain tensors. For one token, DTensor's dispatch would outlast the work."""
+"""Tensor parallelism on plain tensors. For a single token, DTensor's dispatch would take longer than the work."""
 
 import math
 from fnmatch import fnmatchcase
@@ -23,7 +23,7 @@ class Share(NamedTuple):
 
 
 def split_tensors(chunk: Chunk, group: dist.ProcessGroup) -> dict[str, Share]:
-    """Narrows the modules of a chunk that has no memory yet, and returns the share of each, by its name."""
+    """Shrinks the modules of a chunk on the meta device to this rank's share, and returns each share by module name."""
     tp, rank, model, paths = group.size(), group.rank(), chunk.spec.model, chunk.paths
     shares: dict[str, Share] = {}
 
@@ -32,7 +32,7 @@ def split_tensors(chunk: Chunk, group: dist.ProcessGroup) -> dict[str, Share]:
         shape = list(module.get_parameter("weight").shape)
         shape[dim] = math.ceil(shape[dim] / parts)
         module.weight = nn.Parameter(torch.empty(shape, device="meta"))
-        if getattr(module, "bias", None) is not None:  # where outputs are summed, one rank adds it
+        if getattr(module, "bias", None) is not None:  # where outputs are summed, only one rank adds the bias
             module.register_parameter(
                 "bias", None if dim and rank else nn.Parameter(torch.empty(shape[0], device="meta"))
             )
@@ -56,7 +56,7 @@ def split_tensors(chunk: Chunk, group: dist.ProcessGroup) -> dict[str, Share]:
                 narrow(path, 1).register_forward_hook(summed)
             elif isinstance(module, Mixture):
                 module.register_forward_hook(summed)
-            elif matches("*experts.*_proj"):  # the shared ones too, whose output is in that sum
+            elif matches("*experts.*_proj"):  # includes the shared experts, whose output is in the same sum
                 narrow(path, int(name.endswith("down_proj")))
     for path in chunk.by_head_paths():
         narrow(path, 1)

@@ -1,4 +1,4 @@
-"""One rank of one inference trial. It times whole batches, by the rules that training's steps are timed by."""
+"""One rank of one inference trial. It times whole batches, by the same rules as training steps."""
 
 import sys
 import time
@@ -13,10 +13,9 @@ import torch
 
 from hpsearch.core.protocol import RankReport, TrialSpec
 from hpsearch.core.timing import Step, time_steps
-from hpsearch.core.trial import Status
 from hpsearch.worker.generation.replica import replica_for
 from hpsearch.worker.group import agreed_step, join_group, slowest
-from hpsearch.worker.reporting import report_on
+from hpsearch.worker.reporting import report_on, timed_report
 
 
 def measure(spec: TrialSpec, folder: Path, on_progress: Callable[[], None]) -> RankReport:
@@ -51,15 +50,7 @@ def measure(spec: TrialSpec, folder: Path, on_progress: Callable[[], None]) -> R
         first = run_batch()
     with host.watching_sensors():
         steps = time_steps(run_batch, spec.budget, [first])
-    allocated, held = host.peak_memory()
-    return RankReport(
-        status=Status.OK,
-        layout=replica.observed_layout(),
-        steps=tuple(steps),
-        allocated_bytes=allocated,
-        device_bytes=held,
-        gpu=host.readings(),
-    )
+    return timed_report(host, replica.observed_layout(), steps)
 
 
 def main(arguments: list[str]) -> int:

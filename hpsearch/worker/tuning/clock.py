@@ -1,4 +1,4 @@
-"""The timing rules, for a training loop that is not ours to drive."""
+"""Applies hpsearch's timing rules to a training loop that another library drives."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -14,11 +14,11 @@ from hpsearch.worker.devices import Cpu, Cuda
 from hpsearch.worker.group import agreed_step
 from hpsearch.worker.reporting import note_step
 
-WATCHED_STEPS = 2  # optimizers make their state in the first, so the second is the first to reach the peak
+WATCHED_STEPS = 2  # optimizers create their state in the first step, so the second is the first to reach the peak
 
 
 class Clock(ExitStack):
-    """Watches memory from the start, and then times steps from one's end to the next's, data loading included."""
+    """Watches memory in the first steps, and then times each step from the previous one's end, with data loading."""
 
     def __init__(self, host: Cpu | Cuda, budget: Budget, on_progress: Callable[[], None]) -> None:
         super().__init__()
@@ -33,14 +33,14 @@ class Clock(ExitStack):
         super().__exit__(kind, error, trace)
 
     def step_ended(self, loss_parts: Sequence[Tensor], applied: bool = True, share: int = 1) -> bool:
-        """Returns whether that is enough. `share` is the number of optimizer steps that it stood for."""
+        """Records a step, and returns whether enough have run. `share` is how many optimizer steps it stood for."""
         self._host.synchronize()
         seconds = (time.perf_counter() - self._last) / share
         step = agreed_step(seconds, applied, [sum(part.item() for part in loss_parts) / share], self._host)
         print(f"step: {step.seconds:.4f} s, loss {step.loss:.4f}{'' if applied else ', skipped'}", flush=True)
         self._ended += 1
         self._applied += applied
-        # The rules drop one warm-up step, and that is the second.
+        # The timing rules drop one warm-up step. Here there are two, so the first is not recorded.
         if self._applied != 1 or not applied or has_diverged([step]):
             self.steps.append(step)
         if applied and self._applied == WATCHED_STEPS:
@@ -52,7 +52,7 @@ class Clock(ExitStack):
 
 
 class ShowingProgress(TorchFunctionMode):
-    """Every torch call inside it is a sign of life. Building a large model can outlast the stall limit."""
+    """Reports every torch call as progress, since building a large model can take longer than the stall limit."""
 
     def __init__(self, on_progress: Callable[[], None]) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class ShowingProgress(TorchFunctionMode):
 
 class Stopwatch(TrainerCallback):
     def __init__(self, clock: Clock, trainer: Any) -> None:
-        """It takes each loss at its source, since the Trainer filters NaN out of what it logs."""
+        """Takes each loss from training_step, since the Trainer filters NaN out of what it logs."""
         self._clock, self._trainer = clock, trainer
         self._loss_parts: list[Tensor] = []
         training_step = trainer.training_step

@@ -11,10 +11,10 @@ _MOST_DISTINCT = 512
 
 
 def token_rows(spec: TuningSpec, count: int, length: int) -> list[list[int]]:
-    """The user's longest come first, so that the first step has the peak memory of any."""
-    chance, words = random.Random(0), range(len(_SPECIAL_WORDS), spec.trial.model.vocab_size)
+    """Returns rows of tokens. The user's longest sample comes first, so that the first step reaches the peak memory."""
+    rng, words = random.Random(0), range(len(_SPECIAL_WORDS), spec.trial.model.vocab_size)
     if not spec.finetuning.samples:
-        rows = [chance.choices(words, k=length) for _ in range(min(count, _MOST_DISTINCT))]
+        rows = [rng.choices(words, k=length) for _ in range(min(count, _MOST_DISTINCT))]
         return list(islice(cycle(rows), count))
     rows = [[words[token % len(words)] for token in sample[:length]] for sample in spec.finetuning.samples]
     longest = [max(rows, key=len)] * min(count, 2 * spec.trial.global_batch_size)
@@ -22,7 +22,7 @@ def token_rows(spec: TuningSpec, count: int, length: int) -> list[list[int]]:
     batch = spec.trial.global_batch_size
     rows.sort(key=len)
     mix = [rows[(2 * place + 1) * len(rows) // (2 * batch)] for place in range(batch)]
-    return [*longest, *(row for _ in range(count // batch) for row in chance.sample(mix, batch))][:count]
+    return [*longest, *(row for _ in range(count // batch) for row in rng.sample(mix, batch))][:count]
 
 
 def as_text(tokens: list[int]) -> str:
@@ -30,7 +30,7 @@ def as_text(tokens: list[int]) -> str:
 
 
 def word_tokenizer(vocab_size: int) -> Any:
-    """TRL wants text. This turns `as_text` back into the same tokens."""
+    """Returns a tokenizer that turns `as_text` back into the same tokens, since TRL needs text."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 

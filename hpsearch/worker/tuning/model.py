@@ -16,7 +16,7 @@ from hpsearch.worker.weights import WEIGHT_STD
 
 
 def build_model(spec: TuningSpec, device: torch.device) -> Any:
-    """With its adapters, if it has any."""
+    """Builds the model, with its adapters if it has any."""
     finetuning = spec.finetuning
     model = build_base(spec, device, trained=finetuning.method == "full")
     if finetuning.method == "full":
@@ -42,7 +42,7 @@ def build_base(spec: TuningSpec, device: torch.device, trained: bool) -> Any:
         config.decoder_start_token_id = 0
     layout = trial.layout
     is_under_fsdp = layout.zero_stage > 0 and not spec.deepspeed_config
-    # DeepSpeed keeps master weights of its own. Under FSDP, Accelerate would widen each weight while it is on the host.
+    # DeepSpeed keeps its own master weights. Under FSDP, Accelerate would cast each weight to fp32 on the host.
     is_wide = trained and (finetuning.master_weights or is_under_fsdp) and not spec.deepspeed_config
     dtype = torch.float32 if is_wide else DTYPES[trial.precision]
     build = partial(build_stock, trial.model, config, dtype)
@@ -57,9 +57,9 @@ def build_base(spec: TuningSpec, device: torch.device, trained: bool) -> Any:
 
 
 def _to_be_sharded(build: Callable[[], Any], dtype: torch.dtype) -> Any:
-    """Such a model may fit neither a device nor, once for each rank, the host. It waits there to be copied out.
+    """Builds a model on the host cheaply, since it may fit neither a device nor, once for each rank, the host.
 
-    Its matrices are overlapping windows on one run of random numbers, so all cost the time and memory of the largest.
+    Its matrices are overlapping views of one buffer of random numbers, so together they cost as much as the largest.
     """
     from accelerate import init_empty_weights
 
@@ -77,7 +77,7 @@ def _to_be_sharded(build: Callable[[], Any], dtype: torch.dtype) -> Any:
 
 
 def _quantised(build: Callable[[], Any], finetuning: Finetuning, dtype: torch.dtype, device: torch.device) -> Any:
-    """A weight at a time, since the whole model in 16 bits is what does not fit."""
+    """Builds and quantises one weight at a time, since the whole model may not fit in 16 bits."""
     from accelerate import init_empty_weights
     from transformers import BitsAndBytesConfig
     from transformers.integrations.bitsandbytes import replace_with_bnb_linear

@@ -1,4 +1,4 @@
-"""DeepSpeed's pipeline engine, on the same chunks of a transformers model as the built-in engine's."""
+"""Runs DeepSpeed's pipeline engine on the same chunks of a transformers model that the built-in engine uses."""
 
 import json
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from hpsearch.worker.weights import WEIGHT_STD
 
 
 class Stage(nn.Module):
-    """DeepSpeed builds each only on its own ranks."""
+    """One pipeline stage. DeepSpeed builds it only on the ranks that run it."""
 
     def __init__(self, spec: TuningSpec, index: int, device: torch.device) -> None:
         super().__init__()

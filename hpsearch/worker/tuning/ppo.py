@@ -32,7 +32,7 @@ class Policy(nn.Module):
         self.value_head = nn.Linear(head.shape[1], 1, device=head.device)
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """For each generated token, its log-probability and the value of the state before it."""
+        """Returns each generated token's log-probability, and the value of the state before it."""
         stock = self.model.get_base_model() if hasattr(self.model, "peft_config") else self.model
         hidden = stock.base_model(tokens[:, :-1], use_cache=False).last_hidden_state[:, -self._new_tokens :]
         log_probs = stock.get_output_embeddings()(hidden).float().log_softmax(-1)
@@ -41,7 +41,7 @@ class Policy(nn.Module):
 
 
 def freeze_lower_layers(model: Any, unfrozen: int | None) -> None:
-    """With them the embeddings, as trlx does."""
+    """Freezes all but the top `unfrozen` layers, and the embeddings too, as trlx does."""
     if unfrozen is None:
         return
     stack = next(
@@ -63,9 +63,9 @@ def reward_model(finetuning: Finetuning, dtype: torch.dtype, device: torch.devic
         "hidden_dim": 4 * width,
         "n_heads": max(width // 64, 1),
     }
-    judge: Any = DistilBertForSequenceClassification._from_config(DistilBertConfig(**shape), dtype=dtype)
-    judge.to(device).eval()
-    return lambda tokens: judge(tokens[:, -REWARD_LENGTH:] % REWARD_VOCABULARY).logits.squeeze(-1).float()
+    classifier: Any = DistilBertForSequenceClassification._from_config(DistilBertConfig(**shape), dtype=dtype)
+    classifier.to(device).eval()
+    return lambda tokens: classifier(tokens[:, -REWARD_LENGTH:] % REWARD_VOCABULARY).logits.squeeze(-1).float()
 
 
 class Ppo:
@@ -81,7 +81,7 @@ class Ppo:
         freeze_lower_layers(model, finetuning.num_layers_unfrozen)
         policy = Policy(model, finetuning.max_new_tokens)
         frozen = {id(weight): weight for weight in policy.parameters() if not weight.requires_grad}
-        self._reference = copy.deepcopy(policy, frozen).requires_grad_(False)  # it shares what never changes
+        self._reference = copy.deepcopy(policy, frozen).requires_grad_(False)  # the copy shares the frozen weights
         optimizer = make_optimizer([weight for weight in policy.parameters() if weight.requires_grad])
         self.policy, self._optimizer = accelerator.prepare(policy, optimizer)
 
@@ -118,9 +118,9 @@ class Ppo:
             log_probs, values = self.policy(tokens)
             rewards = -_KL_PENALTY * (log_probs - self._reference(tokens)[0])
         rewards[:, -1] += scores
-        surprises = rewards + nn.functional.pad(values[:, 1:], (0, 1)) - values
+        td_errors = rewards + nn.functional.pad(values[:, 1:], (0, 1)) - values
         distance = torch.arange(count, device=tokens.device)
-        advantages = surprises @ (_GAE_LAMBDA ** (distance[:, None] - distance).clamp(min=0)).tril()
+        advantages = td_errors @ (_GAE_LAMBDA ** (distance[:, None] - distance).clamp(min=0)).tril()
         return _Experience(tokens, log_probs, advantages, advantages + values, scores)
 
     def _update(self, experience: _Experience, micro_batches: tuple[Tensor, ...]) -> tuple[Tensor, bool]:

@@ -1,4 +1,4 @@
-"""transformers' Trainer and TRL's, given the arguments of the launch file."""
+"""Builds transformers' Trainer or one of TRL's trainers, from the arguments of the launch file."""
 
 import importlib
 from dataclasses import replace
@@ -25,14 +25,14 @@ _A_TRIAL = {
 
 
 def training_arguments(spec: TuningSpec, steps: int, **more: Any) -> Any:
-    """To be made before the model, since that is how transformers learns to build it under ZeRO 3."""
+    """Call this before building the model, since that is how transformers learns to build it under ZeRO 3."""
     finetuning = spec.finetuning
     kind: Any = TrainingArguments
     own: dict[str, Any] = {"train_sampling_strategy": "sequential"}
     if finetuning.objective in ("sft", "dpo", "grpo"):
         kind = getattr(importlib.import_module("trl"), f"{finetuning.objective.upper()}Config")
     if finetuning.objective == "grpo":
-        whole = {"min_new_tokens": finetuning.max_new_tokens}  # a random model's early end says nothing of a real one's
+        whole = {"min_new_tokens": finetuning.max_new_tokens}  # a random model would stop early at unrealistic places
         own = {"generation_kwargs": whole, "shuffle_dataset": False}
     parser = HfArgumentParser(kind)
     parser.set_defaults(**_A_TRIAL | own | more, max_steps=steps)
@@ -66,7 +66,7 @@ def build_trainer(spec: TuningSpec, arguments: Any, model: Any) -> Any:
 
 
 def observed_layout(trainer: Any, asked: Layout) -> Layout:
-    """Read back from the objects that trained, since Accelerate falls back without a word."""
+    """Reads the layout back from the objects that trained, since Accelerate may silently fall back to another."""
     accelerator, engine, tp = trainer.accelerator, trainer.deepspeed, trainer.get_tp_size()
     zero_stage, offload = 0, NO_OFFLOAD
     if engine is not None:
@@ -101,5 +101,5 @@ def _pair(tokens: list[int]) -> dict[str, str]:
 
 
 def _share_of_even_tokens(completion_ids: list[list[int]], **_: object) -> list[float]:
-    """A reward that costs nothing. It must vary, or there would be no gradient."""
+    """A reward that costs nothing to compute. It must vary, or there would be no gradient."""
     return [sum(token % 2 == 0 for token in tokens) / len(tokens) for tokens in completion_ids]

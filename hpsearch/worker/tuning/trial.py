@@ -12,10 +12,9 @@ import torch
 
 from hpsearch.core.layout import Layout
 from hpsearch.core.protocol import RankReport
-from hpsearch.core.trial import Status
 from hpsearch.core.tuning_spec import TuningSpec
 from hpsearch.worker.devices import DTYPES
-from hpsearch.worker.reporting import report_on
+from hpsearch.worker.reporting import report_on, timed_report
 from hpsearch.worker.tuning import pipeline, ppo, trainers
 from hpsearch.worker.tuning.clock import WATCHED_STEPS, Clock, ShowingProgress, Stopwatch
 from hpsearch.worker.tuning.data import token_rows
@@ -36,15 +35,7 @@ def measure(spec: TuningSpec, folder: Path, on_progress: Callable[[], None]) -> 
     host.limit_memory(trial.memory_bytes)
     with Clock(host, trial.budget, on_progress) as clock:
         layout = run(spec, arguments, host.device, clock)
-    allocated, held = host.peak_memory()
-    return RankReport(
-        status=Status.OK,
-        layout=layout,
-        steps=tuple(clock.steps),
-        allocated_bytes=allocated,
-        device_bytes=held,
-        gpu=host.readings(),
-    )
+    return timed_report(host, layout, clock.steps)
 
 
 def _on_trainer(spec: TuningSpec, arguments: Any, device: torch.device, clock: Clock) -> Layout:

@@ -1,4 +1,4 @@
-"""The cost model for a job that has a workload."""
+"""The cost model for fine-tuning."""
 
 import math
 import statistics
@@ -20,7 +20,7 @@ from hpsearch.workloads.finetune.time import TuningClock
 
 
 class TuningCost(CostModel):
-    """A pipeline runs only plain pretraining, so it is left to the plain model."""
+    """Pipelines run only plain pretraining, so layouts with a pipeline are left to the base class."""
 
     def __init__(self, job: Job, profile: Profile) -> None:
         super().__init__(job, profile)
@@ -69,6 +69,6 @@ class TuningCost(CostModel):
 
 
 def expected_longest(lengths: Sequence[int], draws: int) -> float:
-    """Of so many samples that are drawn from these, which are sorted."""
+    """The expected length of the longest of `draws` random samples. `lengths` must be sorted."""
     count = len(lengths)
     return sum(length * (((at + 1) / count) ** draws - (at / count) ** draws) for at, length in enumerate(lengths))

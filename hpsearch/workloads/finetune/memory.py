@@ -1,4 +1,4 @@
-"""What a device holds at the fullest moment of a fine-tuning step: the loss, a layer, the update or a rollout."""
+"""A GPU's peak memory in a fine-tuning step, which comes at the loss, a layer, the update or a rollout."""
 
 from dataclasses import replace
 
@@ -15,18 +15,18 @@ from hpsearch.models.blocks import Attention, Mlp, Norm
 from hpsearch.workloads.finetune.parameters import Parameters, recomputed_layers
 
 QUANTISED_BYTES = {"qlora_4bit": 0.516, "qlora_8bit": 1.0}  # NF4 with its scales quantised too
-# For each parameter: states as wide as it is, bytes of other states, and copies that an update makes of them all.
+# Per parameter: the states in its own precision, the bytes of other states, and the copies that an update makes.
 _OPTIMIZERS = {
     "adamw": (2, 0, 0),
     "adamw_unfused": (2, 0, 1),
     "adamw_8bit": (0, 2, 0),
-    "paged_adamw_8bit": (0, 2, 0),  # counted whole, since a step that pages is slow
+    "paged_adamw_8bit": (0, 2, 0),  # counted in full, since a step that pages is slow
     "paged_adamw_32bit": (0, 8, 0),
     "adafactor": (0, 0, 0),  # a row and a column for each matrix
     "lion": (0, 4, 0),
     "rmsprop": (1, 0, 1),
 }
-_TILE_TOKENS, _TILE_WORDS = 4096, 32768  # TRL works out log-probabilities a tile at a time, and keeps no logits
+_TILE_TOKENS, _TILE_WORDS = 4096, 32768  # TRL computes log-probabilities one tile at a time, and keeps no logits
 _TILE_BYTES_WITHOUT_TRITON = 16
 
 
@@ -35,12 +35,12 @@ class TuningMemory:
         self, job: Job, finetuning: Finetuning, profile: Profile, counts: Parameters, layout: Layout, pieces: Pieces
     ) -> None:
         self.on_cpu = job.hardware.device.kind == "cpu"
-        layout = replace(layout, offload=NO_OFFLOAD) if self.on_cpu else layout  # which has only the one memory
+        layout = replace(layout, offload=NO_OFFLOAD) if self.on_cpu else layout  # a CPU has nowhere to offload to
         self.job, self.finetuning, self.profile, self.layout, self.pieces = job, finetuning, profile, layout, pieces
         self.counts, self.model = counts, job.model
         self.element = element = ELEMENT_BYTES[job.precision]
         self.sequences = layout.mbs * finetuning.sequences_per_sample
-        # DeepSpeed trains a narrow model, and has the master weights in its optimizer. The others cast as they go.
+        # DeepSpeed trains a 16-bit model, with master weights in its optimizer. The others cast fp32 weights on use.
         is_wide = layout.zero_stage > 0 and profile.widens_sharded_weights
         is_wide |= finetuning.master_weights or finetuning.method != "full"
         is_wide &= not profile.optimizer_holds_master_weights
@@ -93,7 +93,7 @@ class TuningMemory:
         return weights + counts.reward * self.element, gradients, optimizer, bucket
 
     def _gathered(self) -> float:
-        """Weights in use that are not among those held: the fetched ones of ZeRO 3, and casts or dequantised ones."""
+        """Temporary copies of weights: those that ZeRO 3 gathers, and those that are cast or dequantised."""
         layer, element = self.pieces.largest_layer, self.element
         if self.layout.zero_stage == 3:
             tables = self.pieces.table * (1 if self.job.model.tied_embeddings else 2)
@@ -105,20 +105,20 @@ class TuningMemory:
     def _updating(self) -> float:
         layout, (_, _, copies) = self.layout, _OPTIMIZERS[self.finetuning.optimizer]
         shard = self.counts.trained / layout.tp / (layout.dp if layout.zero_stage else 1) * (not layout.offload)
-        if self.profile.optimizer_holds_master_weights:  # it gathers its gradients into one wide tensor
+        if self.profile.optimizer_holds_master_weights:  # it gathers its gradients into one fp32 tensor
             return shard * 4 * (copies + (layout.zero_stage > 0 or self.element < 4))
         if self.finetuning.optimizer == "adafactor":  # it squares one matrix at a time, in fp32
             return min(shard, max(self.pieces.table, self.pieces.largest_layer / 3)) * 12
         return shard * self.trained_bytes * copies * (not self.on_cpu)
 
     def _saved_by(self, kind: int) -> tuple[float, float]:
-        """By a plain layer and by a checkpointed one."""
+        """The activations that a layer of this kind saves, without and with checkpointing."""
         plain, checkpointed = self.pieces.layers[kind]
         if self.autocasts:  # the residual stream is then in fp32
             return plain.saved + 2 * checkpointed.saved, 2 * checkpointed.saved
         if self.finetuning.method == "full":
             return plain.saved, checkpointed.saved
-        # A frozen projection needs its input only if it has an adapter, and a frozen RMSNorm not its own output.
+        # A frozen projection saves its input only if it has an adapter, and a frozen RMSNorm saves one tensor less.
         layer, spared = self.model.distinct_layers[kind], 0.0
         adapters = adapted(self.model, layer, self.finetuning.lora_targets)
         for block in layer:
@@ -131,9 +131,9 @@ class TuningMemory:
                     "down" not in roles and not block.relu
                 )
             spared += block.length * unneeded * self.element
-        # Adapters are in fp32, so each has a cast of its input to itself.
+        # Adapters are in fp32, so each one saves its own cast of its input.
         casts = sum(one.block.length * one.inputs for one in adapters) * self.element * (self.element < 4)
-        if self.finetuning.method == "qlora_8bit":  # its products hold their inputs where no checkpoint can free them
+        if self.finetuning.method == "qlora_8bit":  # its matmuls keep their inputs where checkpointing cannot free them
             widths = (one.block.length * one.inputs for one in projections(layer, ("q", "out", "up", "down")))
             return plain.saved + self.sequences * casts, checkpointed.saved + self.sequences * sum(
                 widths
@@ -148,9 +148,9 @@ class TuningMemory:
         return self.pieces.constant + sum(saved[kinds[at]][at in recomputed] for at in trained)
 
     def _layer_scratch(self) -> tuple[float, float]:
-        """Of the backward pass through the top layer and through the bottom one."""
+        """The temporary memory of the backward pass, in the top layer and in the bottom layer."""
         plain = max(layer.scratch for layer, _ in self.pieces.layers)
-        if self.finetuning.method != "full":  # there are no gradients of weights
+        if self.finetuning.method != "full":  # frozen weights have no gradients
             plain = max(plain - self.pieces.largest_layer * self.element, plain / 2)
         again = max(self._saved_by(kind)[0] for kind in range(len(self.pieces.layers)))
         return plain + again * (self.layout.act_ckpt_layers == len(self.model.layer_kinds)), plain + again

@@ -1,4 +1,4 @@
-"""Which of a model's parameters are trained, frozen or quantised, and which other models stand beside it."""
+"""Counts a model's trained, frozen and quantised parameters, and those of any reference and reward models."""
 
 from dataclasses import dataclass
 
@@ -9,14 +9,14 @@ from hpsearch.models.adapters import adapted
 
 @dataclass(frozen=True, kw_only=True)
 class Parameters:
-    """Counts, for a whole replica."""
+    """Parameter counts for a whole replica."""
 
     trained: float
-    frozen: float  # and not quantised
+    frozen: float  # excluding the quantised ones
     quantised: float
-    reference: float  # of a frozen copy, beyond what it shares with the model
+    reference: float  # the reference model's, excluding those that it shares with the trained model
     reward: float
-    lowest_trained_layer: int  # no gradient goes further down
+    lowest_trained_layer: int  # the backward pass stops at this layer
 
     @property
     def of_model(self) -> float:
@@ -24,7 +24,7 @@ class Parameters:
 
 
 def recomputed_layers(layers: int, count: int) -> set[int]:
-    """These trainers spread them evenly."""
+    """The indices of the checkpointed layers, which these trainers spread evenly over the model."""
     return {number * layers // count for number in range(count)}
 
 

@@ -1,4 +1,4 @@
-"""How long a fine-tuning step takes, from the times of plain training's pieces."""
+"""Estimates a fine-tuning step's time from the pretraining times of the model's pieces."""
 
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ from hpsearch.models.adapters import adapted
 from hpsearch.workloads.finetune.memory import QUANTISED_BYTES
 from hpsearch.workloads.finetune.parameters import Parameters, recomputed_layers
 
-_FORWARD = 1 / 3  # of a forward and a backward pass
+_FORWARD = 1 / 3  # the forward pass's fraction of the time for forward and backward
 _KERNELS_PER_ADAPTER, _KERNELS_PER_DECODED_LAYER = 16, 35
 # Assumed, not fitted: PCIe 4 with pinned memory, and an optimizer that is bound by the host's memory.
 _HOST_LINK_BYTES_PER_S, _HOST_PARAMETERS_PER_S = 20e9, 2e9
@@ -30,7 +30,7 @@ class TuningClock:
         self._model, self._element = job.model, ELEMENT_BYTES[job.precision]
 
     def step(self, layout: Layout, pieces: Pieces) -> Time:
-        """For PPO, with its share of the rollouts that it learns from."""
+        """The time of one step. For PPO, it includes the step's share of generating the rollouts."""
         finetuning, kinds, count = (
             self._workload,
             self._model.layer_kinds,
@@ -49,7 +49,7 @@ class TuningClock:
         )
         embedding = not self._counts.frozen  # most of its time goes to its gradient
         training = weighted_sum([(1, training), (embedding, pieces.embedding.time), (head_share, pieces.head.time)])
-        if finetuning.method != "full":  # of a product's three passes, the one for its weights falls away
+        if finetuning.method != "full":  # frozen weights skip one of each linear layer's three matmuls
             adapters = sum(
                 len(adapted(self._model, self._model.distinct_layers[kind], finetuning.lora_targets)) for kind in kinds
             )
@@ -59,9 +59,8 @@ class TuningClock:
                 pointwise=training.pointwise + self._dequantising * (2 + layout.act_ckpt_layers / len(kinds)),
                 host=self._kernels.waiting_for_host(sum(training) - training.host, training.host + launching),
             )
-        forwards = {"dpo": 1.0, "grpo": 1.0, "ppo": 3 / finetuning.ppo_epochs}.get(
-            finetuning.objective, 0
-        )  # prefill too
+        # The extra forward passes for each micro-batch, including the prefill.
+        forwards = {"dpo": 1.0, "grpo": 1.0, "ppo": 3 / finetuning.ppo_epochs}.get(finetuning.objective, 0)
         work = weighted_sum([(count, training), (count * forwards, forward), (1, self._generating(layout))])
         return work._replace(
             dp_traffic=self._traffic(layout, count, sum(training)), optimizer=self._updating(layout, pieces, count)
@@ -73,7 +72,7 @@ class TuningClock:
         return self._kernels.streaming(self._counts.quantised * (stored + self._element))
 
     def _generating(self, layout: Layout) -> Time:
-        """A token at a time, which is bound by reading the weights and the cache, or by the host."""
+        """The time to generate rollouts. Each token is bound by reading the weights and KV cache, or by the CPU."""
         job, model, finetuning = self._job, self._job.model, self._workload
         if not finetuning.generates:
             return Time()

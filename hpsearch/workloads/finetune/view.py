@@ -17,8 +17,13 @@ class TuningView(TrainingView):
 
     @property
     def _counts_samples(self) -> bool:
-        """Rather than tokens and days."""
+        """Whether speed is given in samples, rather than in tokens and days."""
         return self._finetuning.objective != "lm"
+
+    @property
+    def _priced_work(self) -> tuple[str, float]:
+        of_samples = ("a million samples", 1e6 / self.job.global_batch_size)
+        return of_samples if self._counts_samples else super()._priced_work
 
     def figures(self, where: str) -> Mapping[str, str]:
         of_samples = {"Samples/s": "Samples per Second", "GiB": "Peak Memory GiB"}

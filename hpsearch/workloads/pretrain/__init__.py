@@ -8,14 +8,14 @@ from typing import Any, ClassVar, Self
 from hpsearch.core.identity import fingerprint
 from hpsearch.core.observed import Observed
 from hpsearch.core.request import StrategyName
-from hpsearch.core.result import Ranking
+from hpsearch.core.result import Ranking, Result
 from hpsearch.core.trial import Source
 from hpsearch.cost.model import CostModel
 from hpsearch.plan.advice import why_nothing_fits
 from hpsearch.plan.gains import absent_library, awkward_batch
 from hpsearch.plan.training import TrainingPlan
+from hpsearch.report.conclusion import Step
 from hpsearch.report.folder import ResultsFolder
-from hpsearch.report.terminal import say
 from hpsearch.search.evidence import choose_evidence
 from hpsearch.search.extra_knobs import WithExtraKnobs
 from hpsearch.search.identity import job_identity, search_identity
@@ -24,10 +24,11 @@ from hpsearch.search.methods import Measuring, Method, method_for
 from hpsearch.search.ranking import in_order, rank
 from hpsearch.search.testbed import Testbed
 from hpsearch.trainers.builtin import whole
-from hpsearch.workloads.base import Deployment, Verdict, Workload
+from hpsearch.workloads.base import Deployment, Instructions, Verdict, Workload
 from hpsearch.workloads.pretrain import configs
 from hpsearch.workloads.pretrain.gain import how_to_confirm
-from hpsearch.workloads.pretrain.launch import Launches
+from hpsearch.workloads.pretrain.handover import another_trainer
+from hpsearch.workloads.pretrain.launch import Launches, for_own_job
 from hpsearch.workloads.pretrain.own_file import write_own_file
 from hpsearch.workloads.pretrain.view import TrainingView
 
@@ -47,7 +48,7 @@ class Pretrain(Workload):
         return TrainingPlan(self.job, self.profile, self.space, self.cost_model)
 
     def evidence(self, testbed: Testbed, *, new_trials: bool) -> tuple[Source, str]:
-        """A trace of whole replicas is worth less than a prediction that finds a faster layout."""
+        """If the engine cannot split this model, a prediction that can is worth more than a trace of whole replicas."""
         source, why = choose_evidence(self.job, self.profile, testbed, new_trials=new_trials)
         if source is Source.TRACED and testbed.settings.mode == "auto" and whole.is_limited(self.space):
             best = self.given(Source.PREDICTED).plan.best()
@@ -71,6 +72,10 @@ class Pretrain(Workload):
         if isinstance(method, Cautious):
             return in_order(self.plan, results, top_n)
         return rank(self.plan, Source.PREDICTED, results, top_n)
+
+    def planned_winner(self) -> Result | None:
+        method = self._predicting(1)
+        return method.winner() if isinstance(method, Cautious) else next(iter(self.as_planned(1).ranked), None)
 
     def _predicting(self, top_n: int | None) -> Method:
         if self.observed or self.space.baseline:
@@ -116,22 +121,27 @@ class Pretrain(Workload):
     def write_plan_files(self, folder: ResultsFolder) -> None:
         configs.write_base_config(folder.root / configs.BASE_FILE, self._described, self.space)
 
-    def advice(self, deployment: Deployment, *, only_plans: bool) -> str | None:
-        return "\n".join(filter(None, [awkward_batch(self.plan), absent_library(self.plan)]))
+    def advice(self, deployment: Deployment, *, only_plans: bool) -> list[str]:
+        return list(filter(None, [awkward_batch(self.plan), absent_library(self.plan)]))
+
+    def another_trainer(self, deployment: Deployment) -> Step | None:
+        return another_trainer(self.job, deployment)
 
     def why_no_winner(self, ranking: Ranking, deployment: Deployment, candidates: Path, cut_short: bool) -> str:
         return f"{why_nothing_fits(self.plan)} Every layout's reason is in {candidates}."
 
-    def write_winner_files(self, verdict: Verdict, deployment: Deployment, folder: ResultsFolder) -> str | None:
+    def write_winner_files(self, verdict: Verdict, deployment: Deployment, folder: ResultsFolder) -> Instructions:
         view, search = self.view(deployment), fingerprint(verdict.identity)
         winner = configs.winner_description(view, verdict.ranking.ranked[0], verdict.identity["engine"])
         winner["evidence"] |= {"search_finished": verdict.is_finished, "fingerprint": search}
         configs.write_config(folder.final / self._optimal_file, self._described | winner)
         if deployment.own_job:
-            if how := how_to_confirm(verdict.ranking, self.space, deployment.arguments, self.job.hardware):
-                say(how)
+            is_remote = deployment.backends[0].is_remote
+            how = how_to_confirm(verdict.ranking, self.space, deployment.arguments, self.job.hardware, is_remote)
             trainer = deployment.production or deployment.engine
-            return write_own_file(deployment.own_job, trainer, self.job, verdict.ranking, folder)
+            files, launch = for_own_job(view, deployment, folder, verdict.ranking.ranked[0].layout)
+            told = write_own_file(deployment.own_job, trainer, self.job, verdict.ranking, folder, files)
+            return Instructions(launch or told.launch, told.warnings, how)
         return Launches(view, deployment, verdict, self.plan).write(folder)
 
     @property

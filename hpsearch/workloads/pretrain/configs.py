@@ -48,7 +48,7 @@ def winner_description(view: TrainingView, winner: Result, engine: dict[str, Any
         error = winner.error_bar and round(winner.error_bar, 6)
         evidence |= {"step_time_error_s": error, "runs": winner.runs, "confirmed": winner.is_confirmed}
     layout = asdict(winner.layout) | {knob.name: knob.spelled(knob.stated_in(winner.layout)) for knob in SEARCHED}
-    del layout["extras"]
+    del layout["extras"], layout["batched_tokens"], layout["replicas"]  # the last two are a server's
     layout["selective_recompute"] = bool(winner.layout.recompute)
     layout["micro_batches"] = winner.layout.micro_batches(view.job.global_batch_size)
     extras = values_in(view.extra_knobs, winner.layout)

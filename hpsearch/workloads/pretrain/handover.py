@@ -1,8 +1,9 @@
-"""A ranking that is for one engine, and a launch file that is for another trainer."""
+"""Carries a layout that was ranked for one engine over to the launch file of another trainer."""
 
 import shlex
 from dataclasses import replace
 
+from hpsearch.core.job import Job
 from hpsearch.core.knobs import TUNING
 from hpsearch.core.layout import Layout
 from hpsearch.core.units import readable
@@ -10,6 +11,7 @@ from hpsearch.cost.model import CostModel
 from hpsearch.plan.gains import faster_than
 from hpsearch.plan.rules import refusal
 from hpsearch.plan.training import TrainingPlan
+from hpsearch.report.conclusion import Step
 from hpsearch.trainers.base import Trainer
 from hpsearch.trainers.registry import ENGINES, TRAINERS
 from hpsearch.workloads.base import Deployment
@@ -38,14 +40,16 @@ class Handover:
         phrases = " and ".join(knob.phrase(knob.value_in(launched)) for knob in changed)
         return [f"Unlike that row, it has {phrases}, to suit {self._trainer.name}."] * bool(phrases)
 
-    def caution(self, launched: Layout) -> str:
+    def caution(self, launched: Layout) -> tuple[str, Step | None]:
+        """A warning, and the search that would time the launch file's trainer."""
         name, engine = self._trainer.name, self._deployment.engine
         lines = [f"This ranking is for {engine.name}, but the launch file is for {name}, whose best layout may differ."]
         if better := faster_than(self._plan, self._plan.estimate(launched).step_time):
             lines.append(f"There, {better[0].name} is predicted to be {better[1]:.0%} faster than the file's layout.")
         alike = (key for key in ENGINES if TRAINERS[key].profile == self._trainer.profile)
         timed_by = self._trainer.key if self._trainer.runs_trials else next(alike, None)
-        if timed_by and timed_by != engine.key:
+        is_on_cpus = self._plan.job.hardware.device.kind == "cpu"
+        if timed_by and timed_by != engine.key and not (is_on_cpus and TRAINERS[timed_by].needs_gpu):
             keys = [
                 f"engine={timed_by}",
                 *[f"production.trainer={self._trainer.key}"] * (timed_by != self._trainer.key),
@@ -53,18 +57,34 @@ class Handover:
             kept = (
                 one for one in self._deployment.arguments if not one.startswith(("engine", "trials.mode", "action="))
             )
-            lines.append(f"To time it: {shlex.join(['hpsearch', *dict.fromkeys([*kept, *keys])])}")
-        return "\n".join(lines)
+            return " ".join(lines), Step.running(f"To search with {name} itself:", dict.fromkeys([*kept, *keys]))
+        return " ".join(lines), None
 
     def how_to_search(self) -> str:
-        """Where it can take no ranked row."""
+        """Advice for a trainer that can run none of the ranked layouts."""
         deployment, key = self._deployment, self._trainer.key
         if deployment.production and deployment.production.key == key:
             return "Raise memory_headroom, or time it on that trainer."
-        narrows = deployment.engine.is_exported  # by its own rules
-        stale = ("production.", "engine") if narrows else ("production.",)
-        kept = [argument for argument in deployment.arguments if not argument.startswith(stale)]
-        if any(argument.startswith("--config-") for argument in kept):  # whose files may say more
-            kept += ["production.command=[]", "production.config=null", "production.version=auto"]
-            kept += ["engine=auto", "engine.path=null", "engine.version=auto"] * narrows
-        return f"To search for it: {shlex.join(['hpsearch', *kept, f'production.trainer={key}'])}"
+        return f"To search for it: {shlex.join(['hpsearch', *_arguments_for(key, deployment)])}"
+
+
+def another_trainer(job: Job, deployment: Deployment) -> Step | None:
+    own = deployment.own_trainers
+    if deployment.own_job or not (own and own[0].lacks_model(job.model)):
+        return None
+    for other in deployment.others:
+        if other.key != own[0].key and not other.job_refusal(job):
+            purpose = f"{own[0].name} cannot build this model as it is, but {other.name} can. To use that instead:"
+            return Step.running(purpose, _arguments_for(other.key, deployment))
+    return None
+
+
+def _arguments_for(trainer: str, deployment: Deployment) -> list[str]:
+    """The user's arguments, with this production trainer in place of their own."""
+    narrows = deployment.engine.is_exported  # by its own rules
+    stale = ("production.", "engine") if narrows else ("production.",)
+    kept = [argument for argument in deployment.arguments if not argument.startswith(stale)]
+    if any(argument.startswith("--config-") for argument in kept):  # whose files may say more
+        kept += ["production.command=[]", "production.config=null", "production.version=auto"]
+        kept += ["engine=auto", "engine.path=null", "engine.version=auto"] * narrows
+    return [*kept, f"production.trainer={trainer}"]

@@ -10,19 +10,21 @@ from hpsearch.backends.base import ProductionRun, ProductionScript
 from hpsearch.backends.registry import BACKENDS
 from hpsearch.core.files import write_atomically
 from hpsearch.core.job import Job
+from hpsearch.core.layout import Layout
 from hpsearch.core.profile import Profile
 from hpsearch.core.trial import Source
 from hpsearch.plan.training import TrainingPlan
+from hpsearch.report.conclusion import Step
 from hpsearch.report.folder import ResultsFolder
 from hpsearch.report.terminal import figure, say
 from hpsearch.trainers.base import Trainer
 from hpsearch.trainers.registry import TRAINERS
 from hpsearch.trainers.script import Script
-from hpsearch.workloads.base import Deployment, Verdict
+from hpsearch.workloads.base import Deployment, Instructions, Verdict
 from hpsearch.workloads.pretrain.handover import Handover
 from hpsearch.workloads.pretrain.view import TrainingView
 
-_INDEX_FILE = "README.txt"
+_INDEX_FILE, _NODE_SCRIPT = "README.txt", "each_node.sh"
 _EVIDENCE = {
     Source.MEASURED: "was timed on {engine}",
     Source.PROFILED: "was composed from slices that were timed on {engine}",
@@ -38,7 +40,8 @@ class _Export:
     remarks: list[str]
     script: Script | None = None
     doubts: Sequence[str] = ()  # about the ranking
-    caution: Callable[[], str] | None = None  # where that is for another engine. It takes a plan to say
+    # Where the ranking is for another engine: a warning, and how to time this trainer. It is lazy, as it needs a plan.
+    handover: Callable[[], tuple[str, Step | None]] | None = None
 
     @property
     def starts(self) -> bool:
@@ -62,8 +65,7 @@ class Launches:
     verdict: Verdict
     plan: TrainingPlan
 
-    def write(self, folder: ResultsFolder) -> str | None:
-        """Returns the command that launches the winner, if a file holds it."""
+    def write(self, folder: ResultsFolder) -> Instructions:
         own = self.deployment.own_trainers
         exports = {trainer.key: self._export(trainer) for trainer in self.deployment.exported}
         usable = [
@@ -79,16 +81,24 @@ class Launches:
         for name, text in files.items():
             write_atomically(folder.launch / name, text)
         folder.set_aside(path for path in folder.launch.iterdir() if path.name not in files and _is_ours(path))
-        _show(exports, main, starters, is_own=bool(own))
-        if main and main.caution and not self.deployment.engine.is_users_command:  # which wraps their trainer
-            say(main.caution())
+        if not own:
+            _show_files_of_others(exports, main, starters)
+        warnings, timing = _warnings(main) if main and own else [], None
+        if main and main.handover and not self.deployment.engine.is_users_command:  # which wraps their trainer
+            caution, timing = main.handover()
+            warnings.append(caution)
+        return Instructions(self._launch(main, starters, folder), warnings, timing)
+
+    def _launch(self, main: _Export | None, starters: dict[str, ProductionScript], folder: ResultsFolder) -> Step:
         if not (main and main.script and main.starts and main.row == 1):
-            return None
-        command = [str(folder.launch / f"{main.trainer}.sh")]
+            return Step(f"No launch file is ready to start the winner. {folder.launch / _INDEX_FILE} says why.")
+        command, passing = [str(folder.launch / f"{main.trainer}.sh")], []
         if starters and (self.deployment.backends[0].is_remote or self.view.job.hardware.num_nodes > 1):
             name, script = next(iter(starters.items()))
             command = [*script.starter, str(folder.launch / name)]
-        return "\n".join([*(f"# {line}" for line in main.script.usage.splitlines()), shlex.join(command)])
+            passing = [f"{name} runs it on every node, and passes its own arguments on."]
+        purpose = f"{main.trainer}.sh has the winner's settings for {TRAINERS[main.trainer].name}."
+        return Step(" ".join([purpose, *main.script.usage.splitlines(), *passing]), shlex.join(command))
 
     def _export(self, trainer: Trainer) -> _Export:
         job, ranking, reasons = self.view.job, self.verdict.ranking, list[str]()
@@ -119,22 +129,51 @@ class Launches:
         return _Export(trainer.key, None, [lack, handover.how_to_search()])
 
     def _production_scripts(self, export: _Export, folder: ResultsFolder) -> dict[str, ProductionScript]:
-        directory = export.script and export.script.directory
-        run = ProductionRun(
-            hardware=self.view.job.hardware,
-            script=f"{export.trainer}.sh",
-            launch=folder.launch.absolute(),
-            config_name=self.view.config_name(self.verdict.ranking.ranked[(export.row or 1) - 1].layout.name),
-            folder=folder.root.absolute(),
-            needs=[directory] if directory and directory.exists() else [],
-            time_limit=self.deployment.time_limit,
-        )
+        layout = self.verdict.ranking.ranked[(export.row or 1) - 1].layout
+        directory = export.script.directory if export.script else None
+        run = production_run(self.view, self.deployment, folder, layout, f"{export.trainer}.sh", directory)
         scripts = {backend.production_file: backend.production_script(run) for backend in self.deployment.backends}
         return {name: script for name, script in scripts.items() if name and script}
 
 
+def production_run(
+    view: TrainingView,
+    deployment: Deployment,
+    folder: ResultsFolder,
+    layout: Layout,
+    script: str,
+    directory: Path | None,
+) -> ProductionRun:
+    return ProductionRun(
+        hardware=view.job.hardware,
+        script=script,
+        launch=folder.launch.absolute(),
+        config_name=view.config_name(layout.name),
+        folder=folder.root.absolute(),
+        needs=[directory] if directory and directory.exists() else [],
+        time_limit=deployment.time_limit,
+    )
+
+
+def for_own_job(
+    view: TrainingView, deployment: Deployment, folder: ResultsFolder, layout: Layout
+) -> tuple[dict[str, str], Step | None]:
+    """If the user's script does not start the nodes itself, returns files that do, and how to run them."""
+    backend, trainer = deployment.backends[0], deployment.production or deployment.engine
+    if backend.starts_own_scripts or not (deployment.own_job and deployment.own_job.has_command):
+        return {}, None
+    script = trainer.script(view.job, layout)
+    starter = backend.production_script(
+        production_run(view, deployment, folder, layout, _NODE_SCRIPT, script.directory)
+    )
+    assert starter and backend.production_file
+    files = {_NODE_SCRIPT: script.text(), **script.files, backend.production_file: starter.text}
+    command = shlex.join([*starter.starter, str(folder.launch / backend.production_file)])
+    return files, Step("This starts your command on every node, with the winner's settings:", command)
+
+
 def _unset_numerics(job: Job, profile: Profile) -> str:
-    """A file without them would train otherwise than the user asked, and need other memory."""
+    """The numerical settings that a trainer lacks. Without them, its file would not train as the user asked."""
     unset = [key for key, value in vars(job.numerics).items() if value and key not in profile.numerics]
     return " or ".join([*[f"precision={job.precision}"] * (job.precision not in profile.precisions), *unset])
 
@@ -146,19 +185,22 @@ def _is_ours(path: Path) -> bool:
     return path.stem in trainers or path.name in (*others, *(backend.production_file for backend in BACKENDS.values()))
 
 
-def _show(
-    exports: dict[str, _Export], main: _Export | None, starters: dict[str, ProductionScript], is_own: bool
+def _warnings(main: _Export) -> list[str]:
+    """Returns the warnings about the launch file of the user's own trainer, and prints its notes."""
+    if not main.script:
+        return [" ".join(main.remarks)]
+    for note in main.script.notes:
+        say(note)
+    other_row = [" ".join(main.remarks)] * (main.row != 1)
+    return [*filter(None, [main.script.refusal]), *other_row, *main.script.warnings]
+
+
+def _show_files_of_others(
+    exports: dict[str, _Export], main: _Export | None, starters: dict[str, ProductionScript]
 ) -> None:
-    if main and is_own:
-        for remark in main.remarks if main.row != 1 else ():
-            say(remark, "bold")
-        for note in main.script.notes if main.script else ():
-            say(note)
-        for warning in main.script.warnings if main.script else ():
-            say(f"Warning: {warning}", "bold")
-        if main.script and main.script.refusal:
-            say(main.script.refusal, "bold")
-        return
     rows = ", ".join(f"{name} (row {export.row})" for name, export in exports.items() if export.row)
     runs = "".join(f" {name} runs {main.trainer}." for name in starters if main)
-    say(f"Launch files: {rows or 'none'}.{runs} Name yours with production.trainer to search only what it can run.")
+    say(
+        f"Launch files were written for these trainers: {rows or 'none'}.{runs} To search only the layouts that your "
+        "trainer can run, name it with production.trainer."
+    )

@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hpsearch.core.errors import InputError
@@ -12,18 +13,24 @@ from hpsearch.core.files import write_atomically
 from hpsearch.core.job import Job
 from hpsearch.core.result import Ranking
 from hpsearch.core.secrets import find_secret, secret_values
+from hpsearch.report.conclusion import Step
 from hpsearch.report.folder import ResultsFolder
 from hpsearch.report.terminal import say
 from hpsearch.trainers.base import Trainer
 from hpsearch.trainers.own_job import OwnJob
 from hpsearch.trainers.script import Script, Shell
+from hpsearch.workloads.base import Instructions
 from hpsearch.workloads.pretrain.gain import is_no_gain
 
 DIFF_FILE = "changes.diff"
+_AS_IT_IS = "Start your job as it is."
+_BY_HAND = "Put the winner's settings into your job by hand."
 
 
-def write_own_file(own: OwnJob, trainer: Trainer, job: Job, ranking: Ranking, folder: ResultsFolder) -> str | None:
-    """Returns the command that launches row 1, if a file holds it."""
+def write_own_file(
+    own: OwnJob, trainer: Trainer, job: Job, ranking: Ranking, folder: ResultsFolder, beside: Mapping[str, str]
+) -> Instructions:
+    """Also writes the files of `beside`, which maps their names to their texts."""
     trainer = trainer.with_recipe(home=folder.launch)
     winner, baseline = ranking.ranked[0].layout, trainer.recipe.baseline
     run, launch = trainer.run_of(job, winner), trainer.script(job, winner)
@@ -31,57 +38,58 @@ def write_own_file(own: OwnJob, trainer: Trainer, job: Job, ranking: Ranking, fo
         in_place, copies = own.edited(run, launch, None), own.edited(run, launch, folder.launch)
     except InputError as error:
         name = f"{trainer.key}.sh"
-        instead = f" Row 1's settings are in {name}." * own.has_command
-        say(f"Warning: {own.path} is not given back edited, since {error}.{instead}", "bold")
-        _write({name: launch.text(), **launch.files} if own.has_command else {}, folder)
-        return None
+        _write({name: launch.text(), **launch.files, **beside} if own.has_command else {}, folder)
+        instead = f"The winner's settings are in {folder.launch / name}." if own.has_command else _BY_HAND
+        return Instructions(Step(instead), [f"{own.path} is not given back edited, since {error}."])
     diff, secrets = _diff(own, in_place, context=0), secret_values({})
     copies = {own.path: own.texts[own.path]} | copies
     is_private = any(find_secret(text, secrets) for text in copies.values())
-    files = {DIFF_FILE: diff if is_private else _diff(own, in_place, context=3)}
+    files = {**beside, DIFF_FILE: diff if is_private else _diff(own, in_place, context=3)}
     if own.has_file and not is_private:
         files |= {own.name_in_a_folder(path): text for path, text in copies.items()}
     _write({name: content for name, content in files.items() if not find_secret(content, secrets)}, folder)
 
     changed = [path for path, text in in_place.items() if text != own.texts[path]]
     if changed and winner != baseline and is_no_gain(ranking, baseline):
-        say(f"Row 1's changes are in {folder.launch / DIFF_FILE} all the same.")
-        return None
+        return Instructions(Step(f"{_AS_IT_IS} The winner's changes are in {folder.launch / DIFF_FILE} all the same."))
     for path in changed:
         lines = [
             line
             for line in _diff(own, {path: in_place[path]}, 0).splitlines()[2:]
             if line[0] in "+-" and line[1:].strip()
         ]
-        say(f"For row 1, change {f'these lines of {path}' if own.has_file else 'these settings'}:")
+        say(f"To get the winner, change {f'these lines of {path}' if own.has_file else 'these settings'}:")
         say("\n".join(f"  {line[0]} {line[1:].strip()}" for line in lines if not find_secret(line, secrets)))
-    for note in (*launch.notes, *_variables(own, launch, is_changed=winner != baseline)):
+    for note in launch.notes:
         say(note)
-    for warning in (*launch.warnings, *(own.warnings(baseline, run) if baseline else ())):
-        say(f"Warning: {warning}", "bold")
-    return _how_to_launch(own, changed, folder, is_private) if changed and own.has_file else None
+    warnings = [*launch.warnings, *(own.warnings(baseline, run) if baseline else ())]
+    step = _how_to_launch(own, changed, folder, is_private) if changed else Step(_AS_IT_IS)
+    variables = _variables(own, launch, is_changed=winner != baseline)
+    return Instructions(replace(step, purpose=" ".join([*variables, step.purpose])), warnings)
 
 
 def _variables(own: OwnJob, launch: Script, is_changed: bool) -> list[str]:
-    """A config file cannot set them."""
+    """Names the environment variables that the winner needs, if the job is a config file, which cannot set them."""
     plain = {name: value for name, value in launch.environment.items() if not isinstance(value, Shell)}
     stated = shlex.join(f"{name}={value}" for name, value in plain.items() if not name.startswith("HPSEARCH_"))
-    return [f"Row 1 also needs these variables on every node: {stated}"] * bool(
-        stated and is_changed and not own.script
-    )
+    return [f"First set these variables on every node: {stated}."] * bool(stated and is_changed and not own.script)
 
 
-def _how_to_launch(own: OwnJob, changed: Sequence[Path], folder: ResultsFolder, is_private: bool) -> str:
-    diff, text = str(folder.launch / DIFF_FILE), own.texts[own.path]
+def _how_to_launch(own: OwnJob, changed: Sequence[Path], folder: ResultsFolder, is_private: bool) -> Step:
+    diff, text, copy = str(folder.launch / DIFF_FILE), own.texts[own.path], folder.launch / own.path.name
+    if not own.has_file:
+        return Step(f"Start your job with the changed settings, which are also in {diff}.")
     patch = shlex.join(["patch", *map(str, changed), diff] if len(changed) == 1 else ["patch", "-p0", "-i", diff])
     in_place = is_private or not own.names_its_files
+    if not own.script and in_place:
+        return Step("Apply the changes with this command, and then start your job as before:", patch)
     if not own.script:
-        copy = f"# Start your job as before, with {folder.launch / own.path.name} in place of {own.path}."
-        return patch if in_place else copy
+        return Step(f"Start your job as before, with {copy} in place of {own.path}.")
     starter = "sbatch" if "#SBATCH" in text else "bash"
     if in_place or "$0" in text or "BASH_SOURCE" in text:  # a copy would look for files beside itself
-        return f"{patch} && {shlex.join([starter, str(own.path)])}"
-    return shlex.join([starter, str(folder.launch / own.path.name)])
+        start = shlex.join([starter, str(own.path)])
+        return Step("This applies the changes to your script, and starts it:", f"{patch} && {start}")
+    return Step("This starts a copy of your script that has the changes:", shlex.join([starter, str(copy)]))
 
 
 def _diff(own: OwnJob, edited: Mapping[Path, str], context: int) -> str:
@@ -94,7 +102,7 @@ def _diff(own: OwnJob, edited: Mapping[Path, str], context: int) -> str:
 
 
 def _write(files: dict[str, str], folder: ResultsFolder) -> None:
-    """Whatever else is there is for another layout."""
+    """Any other file in the folder belongs to another layout, and is moved away."""
     if folder.launch.is_dir():
         folder.set_aside([path for path in folder.launch.iterdir() if path.name not in files])
     for name, text in files.items():

@@ -8,33 +8,31 @@ from pathlib import Path
 from typing import Any, Self
 
 from hpsearch.core.files import write_atomically
-from hpsearch.core.quantization import Quantization
 from hpsearch.core.request import StrategyName
 from hpsearch.core.result import Ranking
 from hpsearch.core.serving import Server, replica_of
 from hpsearch.core.trial import Source
+from hpsearch.report.conclusion import Step
 from hpsearch.report.folder import ResultsFolder
-from hpsearch.report.terminal import say
 from hpsearch.search.evidence import choose_serving_evidence
 from hpsearch.search.identity import serving_identity
 from hpsearch.search.methods import Measuring, Method, Predicting
 from hpsearch.search.testbed import Testbed
+from hpsearch.trainers.base import Trainer
 from hpsearch.trainers.builtin import whole
-from hpsearch.workloads.base import Deployment, Verdict, Workload
+from hpsearch.trainers.script import Script
+from hpsearch.workloads.base import Deployment, Instructions, Verdict
+from hpsearch.workloads.serve.base import Served
 from hpsearch.workloads.serve.plan import ServingPlan
 from hpsearch.workloads.serve.strategy import Batches
 from hpsearch.workloads.serve.view import ServingView
 
 
 @dataclass(frozen=True, kw_only=True)
-class Serve(Workload):
-    profile: Server
+class Serve(Served):
     profile_if_predicted: Server  # whose speeds decide where nothing is run
     script: str  # the name of the winner's launch file
     max_latency: float = math.inf  # seconds
-    checkpoint: Quantization | None = None
-
-    lists_every_prediction = True  # since the frontier lies among them
 
     @cached_property
     def plan(self) -> ServingPlan:
@@ -63,21 +61,8 @@ class Serve(Workload):
     def identity(self, source: Source, engine: dict[str, Any]) -> dict[str, Any]:
         return serving_identity(self.job, source, engine)
 
-    @property
-    def plan_identity(self) -> dict[str, Any]:
-        return self.identity(Source.PREDICTED, {"profile": self.profile.name})
-
     def view(self, deployment: Deployment) -> ServingView:
-        return ServingView(
-            job=self.job,
-            profile=self.profile,
-            size_name=self.size_name,
-            memory_headroom=self.space.memory_headroom,
-            timed_with=deployment.engine.timed_with,
-            engine=deployment.engine.key,
-            max_latency=self.max_latency,
-            checkpoint=self.checkpoint,
-        )
+        return ServingView(**self._view_fields(deployment), max_latency=self.max_latency)
 
     def folder(self, root: Path) -> ResultsFolder:
         return ResultsFolder(
@@ -90,29 +75,24 @@ class Serve(Workload):
             of_winner=[f"launch/{self.script}"],
         )
 
-    def advice(self, deployment: Deployment, *, only_plans: bool) -> str | None:
+    def advice(self, deployment: Deployment, *, only_plans: bool) -> list[str]:
         server = deployment.production
         lack = only_plans and server and server.job_refusal(self.job)
-        return f"A search would write no {self.script}: {server.name} {lack}." if server and lack else None
+        return [f"A search would write no {self.script}: {server.name} {lack}."] if server and lack else []
 
     def why_no_winner(self, ranking: Ranking, deployment: Deployment, candidates: Path, cut_short: bool) -> str:
         view = self.view(deployment)
         if ranking.late:
             fix = "Raise limit_search_runs" if cut_short else "Raise the limit, allow a larger TP or shorten output_len"
             return f"{view.winner_sentence(ranking)} {view.provenance(ranking)} {fix}."
-        nearest = min(self.plan.candidates, key=lambda row: row.estimate.memory.total if row.estimate else math.inf)
-        problem, fix = "is valid", ""
-        if nearest.estimate:
+        fix = ""
+        if self._closest_to_fitting.estimate:
             nodes = self.plan.nodes_that_fit()
-            problem = "fits in memory"
-            fix = f" With num_nodes={nodes}, one is predicted to fit." if nodes else f" {view.if_too_large}"
-        return (
-            f"No serving layout {problem}. {view.name_of(nearest.layout)}: {nearest.reason}.{fix} "
-            f"Every layout's reason is in {candidates}."
-        )
+            fix = f"With num_nodes={nodes}, one is predicted to fit." if nodes else view.if_too_large
+        return self._nothing_fits(view, fix, candidates)
 
-    def write_winner_files(self, verdict: Verdict, deployment: Deployment, folder: ResultsFolder) -> str | None:
-        """The script has the best-ranked layout that the server can take."""
+    def write_winner_files(self, verdict: Verdict, deployment: Deployment, folder: ResultsFolder) -> Instructions:
+        """Writes a script with the best-ranked layout that the server can run."""
         server, ranking, view, path = (
             deployment.production,
             verdict.ranking,
@@ -124,8 +104,7 @@ class Serve(Workload):
         reasons = [f"{server.name} {lack}" if lack else server.refusal(self.job, one.layout) for one in ranking.ranked]
         if all(reasons):
             folder.set_aside([path])
-            say(f"No {path.name} is written: {reasons[0]}.")
-            return None
+            return Instructions(Step(f"No {path.name} is written: {reasons[0]}."))
         result = ranking.ranked[(row := reasons.index(None) + 1) - 1]
         passed_over = [f"Row 1 is passed over: {reasons[0]}."] if row > 1 else []
         remarks = [
@@ -134,7 +113,9 @@ class Serve(Workload):
         ]
         script = server.script(self.job, result.layout)
         write_atomically(path, script.text(remarks))
-        if passed_over:
-            say(f"{path.name} has row {row}. {passed_over[0]}", "bold")
-            return None
-        return "\n".join([*(f"# {line}" for line in script.usage.splitlines()), shlex.quote(str(path))])
+        warnings = [f"{path.name} has row {row}. {reason}" for reason in passed_over]
+        return Instructions(starting(path, server, script), warnings)
+
+
+def starting(path: Path, server: Trainer, script: Script) -> Step:
+    return Step(" ".join([f"This script is for {server.name}.", *script.usage.splitlines()]), shlex.quote(str(path)))

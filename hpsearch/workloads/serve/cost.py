@@ -1,4 +1,4 @@
-"""The cost model of generation: a pass over the prompts, and then one for each further token."""
+"""The cost model for static-batch inference: a prefill pass, and then one decode pass for each further token."""
 
 import math
 from collections import Counter
@@ -9,7 +9,7 @@ from hpsearch.core.estimate import Memory, Time, weighted_sum
 from hpsearch.core.generation import Generation, group_sizes
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
-from hpsearch.core.model import Layer
+from hpsearch.core.model import Layer, Model
 from hpsearch.core.operations import Exchange, FlashAttention, Matmul, Operation, Pointwise, Slice
 from hpsearch.core.quantization import Quantization
 from hpsearch.core.serving import Server, ServingEstimate, replica_of
@@ -20,8 +20,8 @@ from hpsearch.cost.stages import Stage, Stages
 from hpsearch.models.blocks import Attention, Block, Experts, Recurrent
 from hpsearch.models.quantized import bytes_saved, with_stored_weights
 
-_STREAM_COPIES = 4  # alive around a block: the stage's input, the layer's, the block's residual and its output
-_LOGIT_COPIES = 3  # in fp32, that choosing a token makes when it is not simply the likeliest
+_STREAM_COPIES = 4  # the stage's input, the layer's input, and the block's residual and output are live together
+_LOGIT_COPIES = 3  # the fp32 copies of the logits that sampling or beam search makes
 
 
 def estimate_batch(
@@ -53,7 +53,7 @@ class _Replica:
         self._prompt = 1 if self._has_encoder else self.generation.input_len  # the tokens that the decoder starts from
 
     def pass_time(self, decoding: bool) -> Time:
-        """Of the whole batch. A group passes the stages in turn, and the busiest stage takes the groups in turn."""
+        """The time of one pass over the batch. Each group crosses the stages in turn; each stage runs all groups."""
         part, groups = self._slice(decoding), len(self._groups)
         layers = [
             self._time(self._layer(kind, part, decoding), part) for kind in range(len(self.model.distinct_layers))
@@ -80,23 +80,13 @@ class _Replica:
         return through._replace(bubble=waiting)
 
     def memory(self, stage: Stage) -> Memory:
-        model, part = self.model, self._slice(decoding=False)
-        blocks = [(count, block) for kind, count in _kinds(stage) for block in model.distinct_layers[kind]]
-        saved = sum(count * bytes_saved(block, part, self.stored) for count, block in blocks)
-        blocks += [(stage.first, block) for block in (model.embedding, *model.after_embedding)]
-        blocks += [(stage.last, block) for block in (*model.before_head, model.head)]
-        shared = model.tied_embeddings * (self.layout.pp == 1) * model.head.shared_parameters(part)
-        parameters = sum(count * block.parameters(part) for count, block in blocks) - shared
-
-        # A block's forward pass holds about what it would save for a backward pass, and lets it go at the end.
+        part = self._slice(decoding=False)
         passing = [block for kind, _ in _kinds(stage) for block in self._at_prefill(kind)]
-        working = max(
-            (block.saved_bytes(part) + _STREAM_COPIES * block.residual_bytes(part) for block in passing), default=0
-        )
+        working = max((working_bytes(block, part) for block in passing), default=0)
         working *= min(1, (self.server.prefill_tokens or math.inf) / part.tokens(self.generation.input_len))
         logits = stage.last * self._slice(decoding=True).mbs * self.job.model.vocab_size * self._bytes_per_logit(part)
         return Memory(
-            weights=parameters * part.element_bytes - saved,
+            weights=weight_bytes(self.model, stage, part, self.stored),
             activations=self.cache_bytes(stage) + working,
             logits=max(logits - working, 0),
             slack=self.server.fragmentation * max(working, logits) * (self.job.hardware.device.kind == "cuda"),
@@ -136,14 +126,14 @@ class _Replica:
         return operations
 
     def _decoding(self, block: Block, part: Slice) -> list[Operation]:
-        """A token reads the block's cache, and that costs its bytes. Taken halfway through the output."""
+        """A block's operations for one decoded token, with its cache at the size that it has halfway through."""
         size = block.cache_bytes(part, self._prompt + self.generation.output_len / 2)
         is_cross = isinstance(block, Attention) and bool(block.memory_length)
-        if isinstance(block, Attention) and is_cross:  # it projects no further keys, and one head's is the fewest
+        if isinstance(block, Attention) and is_cross:  # its keys are already cached, and one head is the fewest allowed
             block = replace(block, memory_length=None, kv_heads=1)
         if not size:
             return _operations((block,), part, 1)
-        around = [step for step in _operations((block,), part, 1) if not _is_attention(step)]
+        around = [step for step in _operations((block,), part, 1) if not is_attention(step)]
         rewriting = 2 * (self.generation.beam_width > 1 and not is_cross) + isinstance(block, Recurrent)
         return [*around, Pointwise(size, (1 / self.server.cache_speed + rewriting, 0), (3, 0))]
 
@@ -175,23 +165,37 @@ class _Replica:
         return Time(pp_traffic=seconds + self.server.host_us_per_send * 1e-6)
 
 
+def weight_bytes(model: Model, stage: Stage, part: Slice, stored: Quantization | None) -> float:
+    blocks = [(count, block) for kind, count in _kinds(stage) for block in model.distinct_layers[kind]]
+    saved = sum(count * bytes_saved(block, part, stored) for count, block in blocks)
+    blocks += [(stage.first, block) for block in (model.embedding, *model.after_embedding)]
+    blocks += [(stage.last, block) for block in (*model.before_head, model.head)]
+    shared = model.tied_embeddings * (stage.pp == 1) * model.head.shared_parameters(part)
+    return (sum(count * block.parameters(part) for count, block in blocks) - shared) * part.element_bytes - saved
+
+
+def working_bytes(block: Block, part: Slice) -> float:
+    """A block's memory in a forward pass, which is about what it would save for a backward pass."""
+    return block.saved_bytes(part) + _STREAM_COPIES * block.residual_bytes(part)
+
+
 def _operations(blocks: Iterable[Block], part: Slice, length: int) -> list[Operation]:
     resized = (_with_experts_in_use(block.at_length(length), part) for block in blocks)
     return [operation for block in resized for operation in block.operations(part)]
 
 
 def _with_experts_in_use(block: Block, part: Slice) -> Block:
-    """A few tokens visit only a few experts, and the others' weights are not read."""
+    """Keeps only the experts that the tokens are expected to visit, since the other weights are not read."""
     if not isinstance(block, Experts):
         return block
     unvisited = (1 - block.per_token / block.count) ** part.tokens(block.length)
     return replace(block, count=round(block.count * (1 - unvisited)))
 
 
-def _is_attention(operation: Operation) -> bool:
+def is_attention(operation: Operation) -> bool:
     return isinstance(operation, FlashAttention) or (isinstance(operation, Matmul) and operation.role == "attention")
 
 
 def _kinds(stage: Stage) -> Iterable[tuple[int, int]]:
-    """Each kind of layer that it holds, and how many of that."""
+    """Each kind of layer in the stage, with its count."""
     return Counter(stage.chunks[0]).items()

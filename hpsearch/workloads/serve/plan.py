@@ -1,4 +1,4 @@
-"""The ways to serve a model from one replica, each with its forecast."""
+"""The layouts for serving a model from one replica, each with its estimate."""
 
 import math
 from collections.abc import Iterator
@@ -7,15 +7,14 @@ from dataclasses import replace
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.objective import Objective
-from hpsearch.core.operations import Slice
 from hpsearch.core.quantization import Quantization
 from hpsearch.core.result import Candidate
 from hpsearch.core.serving import Server, ServingEstimate, per_gpu, replica_of
 from hpsearch.core.space import Space
 from hpsearch.core.trial import Status
-from hpsearch.core.units import ELEMENT_BYTES, divisors
+from hpsearch.core.units import divisors
 from hpsearch.cost.stages import cut_stages
-from hpsearch.models.quantized import bytes_saved, group_refusal
+from hpsearch.models.quantized import group_refusal, model_bytes
 from hpsearch.models.transformer import shape_of
 from hpsearch.plan.base import Plan
 from hpsearch.plan.rules import grid_refusal
@@ -26,7 +25,7 @@ _ROOM_FOR_WEIGHTS = (1, 1.25, 1.5, 2)  # a replica is never given more than twic
 
 
 class Throughput(Objective):
-    """The most samples a second on each GPU."""
+    """Maximises the samples per second per GPU."""
 
     def cost(self, layout: Layout, seconds: float) -> float:
         return 1 / per_gpu(layout, seconds) if seconds else 0
@@ -45,12 +44,9 @@ class ServingPlan(Plan):
         return layout in self.valid
 
     def nodes_that_fit(self) -> int | None:
-        """More nodes than it has, where no batch or length helps because the weights alone are too large."""
-        hardware, model = self.job.hardware, self.job.model
-        whole = Slice(profile=self.server, element_bytes=ELEMENT_BYTES[self.job.precision])
-        saved = [sum(bytes_saved(block, whole, self.stored) for block in layer) for layer in model.distinct_layers]
-        weights = model.num_parameters * whole.element_bytes - sum(saved[kind] for kind in model.layer_kinds)
-        filled = weights / (hardware.gpus_per_node * hardware.device.memory_bytes)
+        """A larger node count with which the model fits, if the weights alone are too large for the job's nodes."""
+        hardware = self.job.hardware
+        filled = model_bytes(self.job, self.stored) / (hardware.gpus_per_node * hardware.device.memory_bytes)
         if hardware.device.kind != "cuda" or filled <= hardware.num_nodes:
             return None
         space = self.space.listing(mbs=self.space["mbs"] or (1,))
@@ -63,22 +59,10 @@ class ServingPlan(Plan):
         return estimate_batch(self.job, self.server, self.generation, layout, self.stored)
 
     def _rows(self) -> Iterator[Candidate]:
-        return (row for grid in self._grids() for row in self._batches(grid))
-
-    def _grids(self) -> Iterator[Layout]:
-        """Left on auto, a replica is a share of a node that leaves no GPU over, or whole nodes."""
-        hardware = self.job.hardware
-        sizes = [
-            *divisors(hardware.gpus_per_node),
-            *(n * hardware.gpus_per_node for n in range(2, hardware.num_nodes + 1)),
-        ]
-        for tp in self.space["tp"] or sizes:
-            for pp in self.space["pp"] or [size // tp for size in sizes if size % tp == 0] or [1]:
-                if self.space["tp"] or tp == 1 or tp * pp <= hardware.world_size:
-                    yield Layout(tp=tp, pp=pp, stage_layers=cut_stages(self.job.model, self.server, pp))
+        return (row for grid in grids(self.job, self.server, self.space) for row in self._batches(grid))
 
     def _batches(self, grid: Layout) -> Iterator[Candidate]:
-        """Left on auto, up to the first that is too large."""
+        """Yields a candidate for each batch size. Under auto, it stops at the first that does not fit."""
         reason = self._refusal(grid)
         for batch in self.space["mbs"] or _BATCHES:
             layout = replace(grid, mbs=batch)
@@ -88,18 +72,38 @@ class ServingPlan(Plan):
                 return
 
     def _refusal(self, grid: Layout) -> str | None:
-        hardware, model, ranks = self.job.hardware, self.job.model, grid.world_size
-        if ranks > hardware.world_size:
-            return f"TP x PP = {ranks} is more than the job's {hardware.world_size} GPUs"
-        if ranks % (nodes := math.ceil(ranks / hardware.gpus_per_node)):
-            return f"TP x PP = {ranks} cannot be spread evenly over {nodes} nodes"
-        if grid.pp > model.total_layers:
-            return f"PP {grid.pp} leaves a stage without a layer, with only {model.total_layers}"
-        replica = replica_of(self.job, grid)
-        # Training shares out its sequences over the TP ranks. Here each has them whole, however short they are.
+        if reason := placement_refusal(self.job, grid):
+            return reason
+        model, replica = self.job.model, replica_of(self.job, grid)
+        # Training splits sequences over TP ranks, but inference does not, so short sequences must not be rejected.
         long_enough = shape_of(model).with_length(model.vocab_size, model.vocab_size).build()
         return (
             grid_refusal(replace(replica, model=long_enough), self.server, grid)
-            or group_refusal(model, grid.tp, self.stored)
+            or group_refusal(model, grid, self.stored)
             or self.space.refusal(replica, grid)
         )
+
+
+def grids(job: Job, server: Server, space: Space) -> Iterator[Layout]:
+    """Yields each TP and PP. Under auto, a replica's size divides a node evenly, or is a whole number of nodes."""
+    hardware = job.hardware
+    sizes = [
+        *divisors(hardware.gpus_per_node),
+        *(n * hardware.gpus_per_node for n in range(2, hardware.num_nodes + 1)),
+    ]
+    for tp in space["tp"] or sizes:
+        for pp in space["pp"] or [size // tp for size in sizes if size % tp == 0] or [1]:
+            if space["tp"] or tp == 1 or tp * pp <= hardware.world_size:
+                yield Layout(tp=tp, pp=pp, stage_layers=cut_stages(job.model, server, pp))
+
+
+def placement_refusal(job: Job, grid: Layout) -> str | None:
+    hardware, ranks = job.hardware, grid.world_size
+    size = f"TP x PP{' x DP' * (grid.dp > 1)} = {ranks}"
+    if ranks > hardware.world_size:
+        return f"{size} is more than the job's {hardware.world_size} GPUs"
+    if ranks % (nodes := math.ceil(ranks / hardware.gpus_per_node)):
+        return f"{size} cannot be spread evenly over {nodes} nodes"
+    if grid.pp > job.model.total_layers:
+        return f"PP {grid.pp} leaves a stage without a layer, since the model has only {job.model.total_layers}"
+    return None

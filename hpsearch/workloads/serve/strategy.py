@@ -1,4 +1,4 @@
-"""Which batches the inference search times."""
+"""Decides which batch sizes the inference search times."""
 
 import math
 import statistics
@@ -15,8 +15,8 @@ from hpsearch.search.guide.kinds import untested
 from hpsearch.search.ranking import best_first
 from hpsearch.workloads.serve.plan import ServingPlan
 
-# By what factor a layout may be faster than is believed: before any trial, after those of another TP and PP, and
-# after one of its own TP and PP, for each doubling between the two batches.
+# How many times faster than predicted a layout may be: before any trial, after trials of another TP and PP, and after a
+# trial of the same TP and PP, for each doubling between the two batch sizes.
 _ERROR_UNTIMED, _ERROR_ELSEWHERE, _ERROR_PER_DOUBLING = 2.0, 1.6, 1.2
 _SURPRISE = 1.15
 
@@ -43,7 +43,7 @@ class Batches:
     plan: ServingPlan
     top_n: int
     exhaustive: bool = False
-    fills_memory: bool = False  # a server may take all the cache that it can get, so that a high peak says nothing
+    fills_memory: bool = False  # the server fills spare memory with KV cache, so its peak says nothing
 
     @property
     def max_latency(self) -> float:
@@ -64,17 +64,17 @@ class Batches:
         return [untried for _, _, untried in untested([one.layout for one in possible], costs, timed)]
 
     def _predictions(self, results: Sequence[Result]) -> list[_Prediction]:
-        """Of the untried layouts that may run, the best first."""
+        """Predictions for the untried layouts that may run, the highest throughput first."""
         tried = {result.layout for result in results}
         untried = [layout for layout in self.plan.valid if layout not in tried and self._may_run(layout, results)]
         return sorted((self._prediction(layout, results) for layout in untried), key=lambda one: -one.throughput)
 
     def _new(self, predictions: Sequence[_Prediction], results: Sequence[Result]) -> list[Layout]:
-        """Those that may win; or else the quickest, for the frontier's other end; or else those that fill the table."""
+        """Picks layouts that may win; failing that, the lowest latency; failing that, enough to fill the table."""
         ranked = best_first(results, self.plan.objective)
         best = _throughput(ranked[0]) if ranked and not self.exhaustive else 0
         possible = [one for one in predictions if one.least_latency <= self.max_latency]
-        possible.sort(key=lambda one: one.latency > self.max_latency)  # each that meets it makes others pointless
+        possible.sort(key=lambda one: one.latency > self.max_latency)  # a layout that meets the limit rules out others
         lowest = min((result.seconds for result in _ran(results)), default=math.inf)
         quicker = sorted((one for one in predictions if one.latency < lowest), key=lambda one: one.latency)
         has_quickest = any(result.layout.mbs <= quicker[0].layout.mbs for result in _ran(results)) if quicker else True
@@ -86,7 +86,7 @@ class Batches:
         return [one.layout for one in wanted]
 
     def _surprises(self, results: Sequence[Result]) -> list[Result]:
-        """Those that ran once, far slower than the other runs led one to expect, and that might otherwise have won."""
+        """The results that ran once, were far slower than the other runs predict, and might otherwise have won."""
         ranked = best_first(results, self.plan.objective)
         best = _throughput(ranked[0]) if ranked else 0
 
@@ -96,11 +96,11 @@ class Batches:
             could_win = hoped <= self.max_latency and per_gpu(result.layout, hoped) > best
             return could_win and result.seconds > expected.latency * _SURPRISE
 
-        # The first release's trials, which have no count of steps, run again only to confirm a winner.
+        # Trials that the first release stored have no step count, and are rerun only to confirm a winner.
         return [one for one in _ran(results) if one.trials == 1 and one.outcome.steps_run and is_one(one)]
 
     def _may_run(self, layout: Layout, results: Sequence[Result]) -> bool:
-        """A batch does not fit where a smaller one did not. Otherwise, the forecast as scaled by the nearest peak."""
+        """Whether a layout may fit: no smaller batch ran out of memory, and its corrected estimate fits."""
         siblings = _siblings(layout, results)
         if siblings[1:] and all(one.status.may_be_a_mishap for one in siblings):
             return False  # this TP and PP cannot run at all
@@ -126,14 +126,14 @@ class Batches:
             min(_ERROR_PER_DOUBLING ** _doublings(layout, nearest), _ERROR_ELSEWHERE),
         )
         error_factor *= 1 + 2 * nearest.time_error / nearest.seconds
-        # Whatever the forecast, a batch is no quicker than a smaller one.
+        # Whatever the prediction says, a batch is never faster than a smaller one.
         floor = max((one.seconds - 2 * one.time_error for one in siblings if one.layout.mbs < layout.mbs), default=0)
         latency = max(latency, floor)
         return _Prediction(layout, latency, latency / max(latency / error_factor, floor))
 
 
 def _after_an_error(layout: Layout, untried: Sequence[Layout], results: Sequence[Result]) -> Layout:
-    """The smallest batch is the cheapest way to learn whether this TP and PP can run."""
+    """After errors with this TP and PP, tries the smallest batch, which is the cheapest test of whether it can run."""
     siblings = _siblings(layout, results)
     if not siblings or not all(one.status.may_be_a_mishap for one in siblings):
         return layout
@@ -149,7 +149,7 @@ def _throughput(result: Result) -> float:
 
 
 def _siblings(layout: Layout, results: Iterable[Result]) -> list[Result]:
-    """Those of the same TP and PP, the nearest batch first."""
+    """The results with the same TP and PP, the nearest batch size first."""
     alike = (result for result in results if (result.layout.tp, result.layout.pp) == (layout.tp, layout.pp))
     return sorted(alike, key=lambda result: _doublings(layout, result))
 

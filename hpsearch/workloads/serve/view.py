@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from hpsearch.core.estimate import Estimate
 from hpsearch.core.generation import Generation
 from hpsearch.core.knobs import SERVING_KNOBS, in_words
 from hpsearch.core.layout import Layout
+from hpsearch.core.money import amount, per_million_tokens, unit_of
 from hpsearch.core.quantization import Quantization
 from hpsearch.core.result import Ranking, Result
 from hpsearch.core.serving import Server, ServingEstimate, per_gpu, replica_of
@@ -19,7 +21,7 @@ from hpsearch.models.other import Other
 from hpsearch.models.transformer import shape_of
 from hpsearch.report.page.charts import Chart, Line, Point, limit_line, scatter, with_kinds
 from hpsearch.report.terminal import figure
-from hpsearch.report.view import Cells, Columns, Timing, View
+from hpsearch.report.view import Cells, Columns, Timing, View, ahead_by
 
 _LAYOUT = [knob.column for knob in SERVING_KNOBS]
 _LATENCY, _THROUGHPUT = "Latency [ms]", "Throughput per GPU [samples/sec/gpu]"
@@ -40,8 +42,8 @@ _COLUMNS = Columns(
     ),
 )
 _FIGURES = {
-    "Per s/GPU": _THROUGHPUT,
-    "First ms": _FIRST_TOKEN,
+    "Samples/s/GPU": _THROUGHPUT,
+    "TTFT ms": _FIRST_TOKEN,
     "ms/token": _PER_TOKEN,
     "GiB": "Peak Memory GiB",
     "Frontier": "Frontier",
@@ -49,11 +51,62 @@ _FIGURES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServingView(View):
+class ServedView(View):
+    """What the views of a batch and of traffic share."""
+
     profile: Server
     engine: str
-    max_latency: float
     checkpoint: Quantization | None = None
+
+    cost_column = "Cost per Million Tokens"
+
+    @abstractmethod
+    def tokens_per_gpu(self, result: Result) -> float:
+        """The output tokens that each GPU generates in a second."""
+
+    def cost(self, result: Result) -> float | None:
+        return per_million_tokens(self.price, self.tokens_per_gpu(result))
+
+    def lead(self, winner: Result, runner_up: Result) -> str:
+        ratio = self.tokens_per_gpu(winner) / self.tokens_per_gpu(runner_up)
+        unit = unit_of(self.job.hardware.device)
+        return ahead_by(ratio, f"generates {{}} more tokens on each {unit} than", "is about as efficient as")
+
+    def cost_sentence(self, ranking: Ranking) -> str | None:
+        if not (cost := self.cost(ranking.ranked[0])):
+            return None
+        price = f"At {self.price:g} an hour for each {unit_of(self.job.hardware.device)}"
+        return f"{price}, a million output tokens cost {amount(cost)}, with their prompts."
+
+    @property
+    def generation(self) -> Generation:
+        assert self.job.generation
+        return self.job.generation
+
+    def model_notes(self) -> Iterator[str]:
+        """Notes on how the model that is sized differs from the one that will be served."""
+        shape = shape_of(self.job.model)
+        if self.checkpoint:
+            yield f"The checkpoint is quantised ({self.checkpoint.method}){self._sizing(self.checkpoint)}"
+        if shape.vision:
+            yield "Prompts are taken to be text alone, so the vision tower takes memory but no time."
+        if isinstance(shape, Other):
+            yield shape.note()
+
+    def _sizing(self, stored: Quantization) -> str:
+        precision, is_loaded = self.job.precision, self.profile.loads_quantized
+        if is_loaded and stored.parts:
+            sized = f"The matrices of its {', '.join(stored.parts)} blocks are sized at {stored.bits:.3g} bits"
+            slow = "" if self.job.traffic else f" Arithmetic is predicted at the speed of {precision}."
+            return f". {sized}, and the rest in {precision}.{slow}"
+        why = f"{self.profile.name} does not load it as it is stored"
+        why = "its quantization_config does not show which weights are, or to what size" if is_loaded else why
+        return f", but {why}, so all its weights are sized in {precision}. With vLLM it may need fewer GPUs."
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServingView(ServedView):
+    max_latency: float
 
     name = "inference"
     qualifier = "inference "
@@ -62,10 +115,8 @@ class ServingView(View):
     timing = Timing("batch", "ms", 1000, _LATENCY, "Latency Error [ms]", "Est. ms")
     if_too_large = "Allow a larger TP or PP, or a smaller batch, input_len or output_len."
 
-    @property
-    def _generation(self) -> Generation:
-        assert self.job.generation
-        return self.job.generation
+    def tokens_per_gpu(self, result: Result) -> float:
+        return _throughput(result) * self.generation.output_len
 
     def config_name(self, layout_name: str) -> str:
         return f"{self.job.model.family}_{self.size_name}_inference_{layout_name}"
@@ -88,14 +139,14 @@ class ServingView(View):
         }
 
     def summary_cells(self, result: Result, ranking: Ranking) -> Cells:
-        generation, first_token = self._generation, _first_token(result)
+        generation, first_token = self.generation, _first_token(result)
         return {
             _THROUGHPUT: _throughput(result),
             "Meets Limit": result.seconds <= self.max_latency,
             "Frontier": result.layout in ranking.frontier,
             _FIRST_TOKEN: in_ms(first_token),
             _PER_TOKEN: in_ms(generation.time_per_token(result.seconds, first_token)),
-            "Tokens per Second per GPU": _throughput(result) * generation.output_len,
+            "Tokens per Second per GPU": self.tokens_per_gpu(result),
             "GPUs": result.layout.world_size,
             "Nodes": replica_of(self.job, result.layout).hardware.num_nodes,
             "Input Length": generation.input_len,
@@ -108,7 +159,7 @@ class ServingView(View):
         return _FIGURES
 
     def job_lines(self) -> list[str]:
-        job, generation = self.job, self._generation
+        job, generation = self.job, self.generation
         way = "greedily" if generation.is_greedy else "by sampling"
         way = f"with {generation.beam_width} beams" if generation.beam_width > 1 else way
         has_limit = math.isfinite(self.max_latency)
@@ -119,25 +170,6 @@ class ServingView(View):
             *self.model_notes(),
         ]
 
-    def model_notes(self) -> Iterator[str]:
-        """Where the model that is sized is not the one that will be served."""
-        shape = shape_of(self.job.model)
-        if self.checkpoint:
-            yield f"The checkpoint is quantised ({self.checkpoint.method}){self._sizing(self.checkpoint)}"
-        if shape.vision:
-            yield "Prompts are taken to be text alone, so the vision tower takes memory but no time."
-        if isinstance(shape, Other):
-            yield shape.note()
-
-    def _sizing(self, stored: Quantization) -> str:
-        precision, is_loaded = self.job.precision, self.profile.loads_quantized
-        if is_loaded and stored.parts:
-            sized = f"The matrices of its {', '.join(stored.parts)} blocks are sized at {stored.bits:.3g} bits"
-            return f". {sized}, and the rest in {precision}. Arithmetic is predicted at the speed of {precision}."
-        why = f"{self.profile.name} does not load it as it is stored"
-        why = "its quantization_config does not show which weights are, or to what size" if is_loaded else why
-        return f", but {why}, so all its weights are sized in {precision}. With vLLM it may need fewer GPUs."
-
     def describe(self, result: Result) -> str:
         verb = "takes" if result.source is Source.MEASURED else "is predicted to take"
         return f"{in_words(result.layout, self.knobs)}, which {verb} {figure(result.seconds * 1000)} ms"
@@ -146,12 +178,12 @@ class ServingView(View):
         if not ranking.ranked:
             missed = f"No serving layout meets max_latency_ms={self.max_latency * 1000:g}."
             return f"{missed} The closest is {self.describe(ranking.late[0])}."
-        speed = f"{figure(_throughput(ranking.ranked[0]))} samples a second on each GPU"
+        speed = f"{figure(_throughput(ranking.ranked[0]))} samples a second on each {unit_of(self.job.hardware.device)}"
         return f"The best serving layout is {self.describe(ranking.ranked[0])}, so {speed}."
 
-    def doubts(self, winner: Result) -> list[str]:
-        doubt = "Row 1's latency is within the timings' noise of max_latency_ms, so some batches will miss it."
-        return [doubt] if winner.is_near(self.max_latency) else []
+    def doubts(self, ranking: Ranking) -> list[str]:
+        doubt = "The winner's latency is within the timings' noise of max_latency_ms, so some batches will miss it."
+        return [doubt] if ranking.ranked[0].is_near(self.max_latency) else []
 
     def provenance(self, ranking: Ranking) -> str:
         device = self.job.hardware.device
@@ -177,7 +209,7 @@ def _throughput(result: Result) -> float:
 
 
 def _first_token(result: Result) -> float | None:
-    """A measured row never borrows the predicted one."""
+    """The time to the first token. A measured row never shows a predicted time in place of a missing one."""
     if result.source is Source.PREDICTED and isinstance(result.estimate, ServingEstimate):
         return result.estimate.first_token
     times = result.outcome.first_token_times

@@ -1,1 +1,1 @@
-"""Jobs of transformers' Trainer, and of the tools that are built on it."""
+"""Reads jobs of transformers' Trainer, and of the tools that are built on it."""

@@ -1,4 +1,4 @@
-"""A YAML file of Axolotl's, or a script that starts it."""
+"""Reads an Axolotl YAML file, or a script that starts Axolotl."""
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -42,13 +42,13 @@ class AxolotlJob(TrainerJob):
 
     @cached_property
     def sharding(self) -> Sharding:
-        """Its fsdp_config is enough to turn FSDP on."""
+        """In Axolotl, an fsdp_config is enough to turn FSDP on."""
         is_sharded = any(key.startswith("fsdp_config.") for key in self.sources.values)
         return Fsdp(self.sources) if is_sharded else sharding_of(self.sources)
 
     @property
     def stages(self) -> tuple[int, ...]:
-        """Its releases pass FSDP's settings on in different ways."""
+        """FSDP's stage is not searched, since Axolotl's releases pass its settings on in different ways."""
         return (self.sharding.stage,) if isinstance(self.sharding, Fsdp) else super().stages
 
     @property
@@ -71,7 +71,7 @@ class AxolotlJob(TrainerJob):
         return max(of_a_rank // (self.sources.number(self.micro_batch) or 1), 1) if of_a_rank else super().accumulation
 
     def settings_for(self, run: Run) -> Mapping[str, object]:
-        """It takes batch_size or the accumulation, and not both."""
+        """Axolotl takes either batch_size or gradient_accumulation_steps, and not both."""
         settings = dict(super().settings_for(run))
         if self.sources.first("batch_size"):
             settings.pop(ACCUMULATION, None)

@@ -1,4 +1,4 @@
-"""A YAML file of LLaMA-Factory's, or a script that starts it."""
+"""Reads a LLaMA-Factory YAML file, or a script that starts LLaMA-Factory."""
 
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -49,7 +49,7 @@ class LlamaFactoryJob(TrainerJob):
 
     @classmethod
     def with_config(cls, sources: Sources) -> Sources:
-        """It takes overrides after a config file, and options without one."""
+        """LLaMA-Factory takes key=value overrides after a config file, and --options without one."""
         found = with_first_config(sources, r"^train$|\.py$")
         return found if found.files else replace(sources, syntax=TrainerJob.syntax)
 

@@ -1,4 +1,4 @@
-"""What a script or a config for transformers' Trainer says of its job."""
+"""Reads a job from a script or a config for transformers' Trainer."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -59,8 +59,8 @@ class TrainerReader(FiledJob):
     name = "the Trainer"
     syntax = Syntax(has_underscores=True, last_wins=False)
     beside = ("gradient-accumulation-steps", "per-device-train-batch-size")
-    leaves_sharding_open = True  # to the way in which it is started
-    has_own_program = True  # whose defaults are not known
+    leaves_sharding_open = True  # the launcher, and not the job's config, may decide the sharding
+    has_own_program = True  # the program is the user's own, so its defaults are not known
     micro_batch: ClassVar[str] = "per_device_train_batch_size"
     model_keys: ClassVar[Sequence[str]] = ("model_name_or_path", "model_name", "model_id", "base_model")
     length_keys: ClassVar[Sequence[str]] = (
@@ -83,7 +83,7 @@ class TrainerReader(FiledJob):
 
     @classmethod
     def _config_in(cls, command: Sequence[str]) -> str | None:
-        """A file that follows the program, which HfArgumentParser's scripts take in place of options."""
+        """Returns a config file that follows the program, which HfArgumentParser's scripts take in place of options."""
         pairs = pairwise(command)
         return next(
             (
@@ -127,7 +127,7 @@ class TrainerReader(FiledJob):
         if not (model or self.asked.names_model):
             raise InputError(f"{self.path} does not name its model. Name it with model= or search_config=.")
         if not (length := self.asked.size("seq_length") or self.length):
-            raise InputError(f"{self.path} does not tell the length of its sequences. Set seq_length.")
+            raise InputError(f"{self.path} does not state its sequence length. Set seq_length.")
         self.keys["engine"] = self.sharding.engine
         self.imply(
             TRAIN, hf_config=None if self.asked.names_model else model, seq_length=length, precision=self.precision
@@ -147,13 +147,18 @@ class TrainerReader(FiledJob):
         if not self.script:
             return
         if re.search(r"<<.*?zero_optimization", self.script.text, re.DOTALL):
-            raise InputError(f"{self.path} writes its DeepSpeed JSON as it runs. Keep that in a file of its own.")
+            raise InputError(f"{self.path} writes its DeepSpeed JSON as it runs. Move the JSON to a file of its own.")
         for name in ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED"):
             if (self.script.exported(name) or "").lower() in ("true", "1"):
-                raise InputError(f"{self.path} sets its sharding with {name}, which is not read. Set it in a config.")
+                raise InputError(
+                    f"{self.path} sets its sharding with {name}, which from_job cannot read. Set it in a config."
+                )
 
     def _with_named_files(self, sources: Sources) -> Sources:
-        """production.config stands in for a file that the job does not name, or that only a run could tell."""
+        """Adds the files that the job names.
+
+        production.config stands in for one that is unnamed, or unknown until run time.
+        """
         given = self.asked.settings.production.config
         stands_for = given and ("accelerate." if given.suffix.lower() in (".yaml", ".yml") else "deepspeed.")
         for prefix, keys in _NAME_A_FILE.items():
@@ -170,18 +175,18 @@ class TrainerReader(FiledJob):
             and self.leaves_sharding_open
         ):
             self.notes.append(
-                f"{self.path} names no config of Accelerate's, so every GPU is taken to hold the whole model. "
-                "If yours shards it, give that file as production.config."
+                f"{self.path} names no Accelerate config, so every GPU is assumed to hold the whole model. If your "
+                "config shards the model, give that file as production.config."
             )
         return sources
 
     @staticmethod
     def accelerates(sources: Sources) -> str | None:
-        """Its config for Accelerate."""
+        """Returns the path of the job's Accelerate config, if it has one."""
         return next((str(file.document.path) for file in sources.files if file.prefix == "accelerate."), None)
 
     def shipped(self, name: str) -> Path | None:
-        """The file that a name stands for, where the trainer has such names."""
+        """Returns the file that a name stands for, if the trainer ships named configs."""
         return None
 
     def _nodes_and_gpus(self) -> tuple[int | None, int | None]:
@@ -193,7 +198,7 @@ class TrainerReader(FiledJob):
             nodes, gpus = len(slots) or None, min(map(int, slots), default=None)
         counts = {key: int(text) for key, text in self.sources.values.items() if re.fullmatch(r"[1-9]\d{0,6}", text)}
         nodes = counts.get("num_machines") or nodes or counts.get("accelerate.num_machines")
-        is_open = "num_processes" in self.sources.options  # and then wins over the file, whatever it is
+        is_open = "num_processes" in self.sources.options  # the option overrides the file, even if its value is unknown
         ranks = counts.get("num_processes") or (not is_open and counts.get("accelerate.num_processes"))
         is_local = self.sources.values.get("include", "").startswith("localhost") or not self.sources.first(
             *_NAMES_NODES
@@ -250,7 +255,7 @@ class TrainerReader(FiledJob):
     def workload_keys(self) -> dict[str, object]:
         sources, objective, method = self.sources, self.objective, self.method
         if objective not in ("sft", "dpo", "grpo"):
-            raise InputError(f"{self.path} trains with {objective}, and only SFT, DPO and GRPO are read from a job.")
+            raise InputError(f"{self.path} trains with {objective}, but from_job supports only SFT, DPO and GRPO.")
         is_eager = sources.matching("attn_implementation eager|eager_attention|flash_attn disabled")
         keys: dict[str, object] = {
             "objective": objective,
@@ -263,7 +268,7 @@ class TrainerReader(FiledJob):
             rank = sources.number(*_RANKS, instead="lora_rank")
             if self.has_own_program and not (sources.first(*_TARGETS) and sources.first(*_RANKS)):
                 self.notes.append(
-                    f"LoRA's rank or targets are set inside the program, so they are taken to be {rank} and every "
+                    f"LoRA's rank or targets are set inside the program, so they are assumed to be {rank} and every "
                     "projection. Set lora_rank and lora_targets."
                 )
             keys |= {"lora_rank": rank, "lora_targets": workload.lora_targets(self.lora_targets)}
@@ -274,7 +279,7 @@ class TrainerReader(FiledJob):
 
     @property
     def data_files(self) -> list[str]:
-        """That it names in a way of its own."""
+        """The data files that the job names in a way that is specific to its tool."""
         return []
 
     def _data_keys(self, model: str | None, length: int) -> dict[str, object]:
@@ -284,14 +289,17 @@ class TrainerReader(FiledJob):
         if path := workload.readable_data(self.sources, tokenizer_beside(model), length, self.data_files):
             return {"data_file": str(path)}
         self.notes.append(
-            "Its samples are not packed, and their lengths could not be read here, so predictions take each to be of "
-            "full length. That favours large micro-batches, which pad more. Set data_file, or run trials."
+            "The job's samples are not packed, and their lengths could not be read here, so predictions assume each "
+            "is of full length. That favours large micro-batches, which pad more. Set data_file, or run trials."
         )
         return {}
 
     @cached_property
     def is_the_trainer(self) -> bool:
-        """A loop of the user's own may have options of the same names, but takes no others."""
+        """Whether the program takes all of the Trainer's arguments.
+
+        A custom loop may only share some of their names.
+        """
         sources, source = self.sources, self.program_source
         has_own_parser = "add_argument(" in source and not re.search("HfArgumentParser|TrlParser", source)
         if has_own_parser or any(re.fullmatch(_OF_A_LOOP, key) for key in sources.options):
@@ -306,7 +314,7 @@ class TrainerReader(FiledJob):
 
     @property
     def command_words(self) -> list[str]:
-        """With a program that torchrun can start."""
+        """The job's command, with a program that torchrun can start."""
         words, config = self.known_words, self.accelerates(self.sources)
         if config and "launch" in words and not self.names_its_files:
             words.insert(words.index("launch") + 1, f"--config_file={config}")

@@ -1,4 +1,4 @@
-"""How a job of the Trainer's is sharded, and the settings that change that. Its library always stays the same."""
+"""Reads how a Trainer job is sharded, and edits the settings that change that. The library is never switched."""
 
 import re
 from abc import ABC, abstractmethod
@@ -31,19 +31,22 @@ class Sharding(ABC):
 
     @property
     def stages(self) -> tuple[int, ...]:
-        """That an edit can give it."""
+        """The ZeRO stages that an edit can give the job."""
         return (self.stage,)
 
     @property
     def offloads(self) -> tuple[int, ...]:
-        """Likewise. More of it would need host memory and kernels that the job is not known to have."""
+        """The offload levels that an edit can give the job.
+
+        More offload needs host memory and kernels that it may lack.
+        """
         return tuple(range(self.offload + 1))
 
     def settings_for(self, run: Run) -> dict[str, object]:
         return {}
 
     def conversion(self) -> str | None:
-        """Of a checkpoint for another stage, if that needs one."""
+        """Returns how to convert a checkpoint for another stage, if that is needed."""
         return None
 
 
@@ -54,7 +57,7 @@ class Replicas(Sharding):
 class Fsdp(Sharding):
     @property
     def _words(self) -> dict[str, list[str]]:
-        """Of each setting that says whether it reshards."""
+        """The words of each setting that says whether FSDP reshards after the forward pass."""
         keys = [key for key in self.sources.values if key == "fsdp" or re.fullmatch(_STRATEGY, key)]
         words = {key: self.sources.text(key).lower().split() for key in keys}
         return {key: own for key, own in words.items() if key != "fsdp" or any("shard" in word for word in own)}
@@ -121,7 +124,7 @@ class Zero(Sharding):
 
     @property
     def stages(self) -> tuple[int, ...]:
-        """Without ZeRO, it would keep the optimizer's state in another form."""
+        """ZeRO is never turned on or off, since without it DeepSpeed keeps the optimizer's state in another form."""
         return (1, 2, 3) if self.stage and self._key in self.sources.values else (self.stage,)
 
     def settings_for(self, run: Run) -> dict[str, object]:
@@ -131,7 +134,7 @@ class Zero(Sharding):
         if layout.zero_stage != self.stage:
             settings[self._key] = layout.zero_stage
             settings |= dict.fromkeys(sources.matching(rf"({_OF_ACCELERATE})?zero3_init_flag"), layout.zero_stage == 3)
-        if layout.zero_stage == 3 and self.stage < 3:  # or it would save no weights that load without DeepSpeed
+        if layout.zero_stage == 3 and self.stage < 3:  # otherwise the saved weights cannot be loaded without DeepSpeed
             of_json = self._key.startswith(_ZERO)
             gathers = (
                 f"{_ZERO}stage3_gather_16bit_weights_on_model_save"

@@ -13,14 +13,17 @@ OF_A_LAUNCHER = "num-(processes|machines)|nproc-per-node|nnodes|main-process-por
 
 
 def tool_at(command: Sequence[str], *names: str) -> int | None:
-    """Where the command has one of these, with something after it."""
+    """Returns the index of one of these tools in the command, if a word follows it."""
     return next((at for at, word in enumerate(command[:-1]) if PurePath(word).name in names), None)
 
 
 def with_module(
     command: Sequence[str], at: int | None, module: str, launcher: Sequence[str] = ("torchrun",)
 ) -> list[str]:
-    """In place of the tool and its subcommand, which would start the ranks of one node in their own way."""
+    """Replaces the tool and its subcommand with a launcher and a module.
+
+    The tool would start a node's ranks its own way.
+    """
     if at is None:
         return list(command)
     arguments = list(command[at + 2 :])

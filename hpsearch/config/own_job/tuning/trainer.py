@@ -1,4 +1,4 @@
-"""A job of the Trainer's under torchrun, DeepSpeed or Accelerate: its layout, the edits for others, and its trials."""
+"""A Trainer job under torchrun, DeepSpeed or Accelerate: its layout, the edits for other layouts, and its trials."""
 
 from collections.abc import Mapping
 from copy import copy
@@ -21,11 +21,11 @@ _CHECKPOINTING = r"(gradient|activation)_checkpointing|((accelerate\.)?fsdp_conf
 
 
 class TrainerJob(TrainerReader):
-    # The settings that the trainer refuses under ZeRO 3, without checkpointing, and with it.
+    # Patterns for the settings that the trainer refuses under ZeRO 3, without checkpointing, and with checkpointing.
     against_zero_3: ClassVar[str] = "predict_with_generate"
     needs_checkpointing: ClassVar[str] = "(?!)"
     against_checkpointing: ClassVar[str] = "(?!)"
-    # Those that fix the micro-batch, since what a step learns from is counted in micro-batches.
+    # These settings fix the micro-batch size, since they count a step's data in micro-batches.
     fixes_micro_batch: ClassVar[str] = "steps_per_generation|auto_find_batch_size"
 
     @property
@@ -57,14 +57,14 @@ class TrainerJob(TrainerReader):
 
     @property
     def stages(self) -> tuple[int, ...]:
-        """Quantised weights and adapters are loaded and saved in other ways under ZeRO 3, which a script must know."""
+        """ZeRO 3 loads and saves weights differently, so QLoRA jobs and custom loops are not moved to or from it."""
         stages, stage = self.sharding.stages, self.sharding.stage
         is_bound = self.method.startswith("qlora") or not self.is_the_trainer
         return tuple(one for one in stages if not is_bound or (one == 3) == (stage == 3))
 
     @property
     def must_checkpoint(self) -> str | None:
-        """The setting that needs it."""
+        """The job's setting that requires activation checkpointing, if it has one."""
         return next(iter(self.sources.matching(self.needs_checkpointing)), None) if self.checkpoints else None
 
     def lacks(self, run: Run) -> str | None:
@@ -74,7 +74,11 @@ class TrainerJob(TrainerReader):
         if layout.zero_stage not in self.stages:
             return f"has no setting that gives it ZeRO stage {layout.zero_stage}"
         if layout.offload not in self.sharding.offloads:
-            return "is given no more offload than it has" if layout.offload > own.offload else "keeps its offload"
+            return (
+                "is not searched with more offload than it has"
+                if layout.offload > own.offload
+                else "has an offload setting that hpsearch cannot turn off"
+            )
         if 0 < layout.act_ckpt_layers < max(layout.stage_layers):
             return "recomputes every layer or none"
         rules = {
@@ -97,7 +101,7 @@ class TrainerJob(TrainerReader):
         settings = {self.micro_batch: layout.mbs, ACCUMULATION: run.micro_batches} | self.sharding.settings_for(run)
         if run.micro_batches == self.accumulation:
             del settings[ACCUMULATION]
-        # A program of the user's own may have another default than the Trainer's.
+        # The user's own program may have a different default from the Trainer's.
         is_open = self.leaves_checkpointing_open and not (run.is_baseline or layout.act_ckpt_layers)
         if bool(layout.act_ckpt_layers) != self.checkpoints or is_open:
             settings |= self.checkpointing(bool(layout.act_ckpt_layers))
@@ -116,7 +120,7 @@ class TrainerJob(TrainerReader):
         return self.is_the_trainer and self.has_own_program and not is_stated
 
     def edited(self, run: Run, launch: Script, folder: Path | None) -> dict[Path, str]:
-        """Its global batch follows from its GPUs, so a script must really start as many as the search is for."""
+        """The global batch depends on the GPU count, so the edited script must start exactly the search's GPUs."""
         texts, hardware = super().edited(run, launch, folder), run.job.hardware
         if self.script and self.gpus not in (None, hardware.world_size):
             other = copy(self)
@@ -124,18 +128,18 @@ class TrainerJob(TrainerReader):
             other.sources = self.sources.with_texts(other.script, texts)
             nodes, gpus = other._nodes_and_gpus()
             if (nodes or hardware.num_nodes) * (gpus or hardware.gpus_per_node) != hardware.world_size:
-                raise InputError("it starts other nodes or GPUs than this search is for")
+                raise InputError("it starts a different number of nodes or GPUs than this search is for")
         return texts
 
     def checkpointing(self, is_on: bool) -> dict[str, object]:
         sources = self.sources
         name = sources.first("activation_checkpointing") or "gradient_checkpointing"
-        if is_on:  # the other kind fails under DDP or with frozen embeddings
+        if is_on:  # reentrant checkpointing fails under DDP or with frozen embeddings
             stated = any(key.startswith(f"{name}_kwargs") for key in sources.values) or not self.is_the_trainer
             return {name: True, "no_gradient_checkpointing": None} | (
                 {} if stated else {f"{name}_kwargs": {"use_reentrant": False}}
             )
-        is_switch = sources.options.get(name) == [] and not self.is_the_trainer  # whose default may be on, under TRL
+        is_switch = sources.options.get(name) == [] and not self.is_the_trainer  # under TRL, the default may be on
         off: dict[str, object] = dict.fromkeys(sources.matching(_CHECKPOINTING), False)
         return off | {name: None if is_switch else False}
 
@@ -158,9 +162,7 @@ class TrainerJob(TrainerReader):
 
     def lacks_program(self, is_remote: bool) -> str | None:
         if not self.is_the_trainer:
-            return (
-                f"{self.path} may not take the Trainer's arguments, so a trial could not be kept from its checkpoints"
-            )
+            return f"{self.path} may not take the Trainer's arguments, so a trial might overwrite its checkpoints"
         return trial.lacks_program(self.sources, self.recipe.command, self.trial_settings(Path()), is_remote)
 
     def launch(self, run: Run) -> tuple[Command, dict[str, str]]:

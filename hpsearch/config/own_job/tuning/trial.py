@@ -1,4 +1,4 @@
-"""What turns a job of the Trainer's into a trial, which reads the user's model and data, and writes nothing there."""
+"""Turns a Trainer job into a trial, which reads the user's model and data but writes only to its own folder."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -22,7 +22,7 @@ _MONITORS = rf"deepspeed\.({_TRACKERS}|csv_monitor)\.enabled"
 
 
 def settings(sources: Sources, folder: Path) -> dict[str, object]:
-    """A script may require an option that names a folder, so that is moved and not dropped."""
+    """Returns a trial's settings. An output folder is redirected and not dropped, since a script may require it."""
     return {
         **{key: None for key in sources.values if re.fullmatch(_DROPPED, key)},
         **{key: str(folder / key) for key in sources.values if re.fullmatch(_WRITTEN_TO, key)},
@@ -36,12 +36,12 @@ def settings(sources: Sources, folder: Path) -> dict[str, object]:
 
 
 def lacks_program(sources: Sources, command: Sequence[str], replaced: Collection[str], is_remote: bool) -> str | None:
-    """The options of its launcher are written anew, so they need not be known."""
+    """Returns why a trial cannot start. The launcher's options are rewritten, so their values need not be known."""
     program, texts = split_command(command).program, list(map(text_of, sources.words))
     own = option_texts(tuple(texts[texts.index(program[-1]) if program[-1] in texts else 0 :]))
     for key in (name.replace("-", "_") for name in own):
         if key not in replaced and (word := sources.unknown(key)):
-            return f"{key} has {text_of(word)}, which only a run of {sources.path} can tell"
+            return f"{key} has {text_of(word)}, which is known only when {sources.path} runs"
     return f"{program[0]} is not here" if program[0] != "-m" and not (is_remote or sources.find(program[0])) else None
 
 

@@ -1,4 +1,4 @@
-"""A YAML file of TRL's, or a script that starts one of its trainers."""
+"""Reads a TRL YAML file, or a script that starts one of TRL's trainers."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -71,13 +71,13 @@ class TrlJob(TrainerJob):
         super().read()
         if self.objective == "sft" and "loss" not in workload.fused_kernels(self.sources):
             self.notes.append(
-                "Predicted memory keeps all logits. If your TRL works out its loss in chunks, as 1.21 does, "
-                "add engine.traits.fused=loss to allow larger micro-batches."
+                "Predicted memory assumes that all logits are kept. If your TRL computes its loss in chunks, as 1.21 "
+                "does, add engine.traits.fused=loss to allow larger micro-batches."
             )
 
     @property
     def _has_shipped_config(self) -> bool:
-        """It lies in TRL's package, and is never edited."""
+        """Whether the job uses an Accelerate config from TRL's package, which is never edited."""
         return self.shipped(self.sources.values.get("accelerate_config", "")) is not None
 
     @property

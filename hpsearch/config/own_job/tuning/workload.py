@@ -1,4 +1,4 @@
-"""What a job of the Trainer's trains, and with which kernels: its keys under `workload` and `engine.traits`."""
+"""Reads what a Trainer job trains, and with which kernels, as keys under `workload` and `engine.traits`."""
 
 import re
 from collections.abc import Sequence
@@ -35,7 +35,10 @@ def optimizer_of(sources: Sources, *keys: str) -> str:
 
 
 def lora_targets(names: Sequence[str]) -> list[str] | None:
-    """None is PEFT's usual ones. A pattern or a path is taken to match every projection, which needs the most."""
+    """Returns None for PEFT's default targets.
+
+    A pattern or a path is assumed to match every projection, the worst case.
+    """
     words = [word for name in names for word in re.split(r"[\s,]+", name) if word and word != "lm_head"]
     is_plain = all(re.fullmatch(r"\w+", word) and word != "all" for word in words)
     return (words or None) if is_plain else ["all-linear"]
@@ -54,7 +57,7 @@ def pads_samples(sources: Sources) -> bool:
 
 
 def readable_data(sources: Sources, tokenizer: str | None, length: int, others: Sequence[str]) -> Path | None:
-    """The first file of its samples, if it is here and they can be tokenised. `others` may name it too."""
+    """Returns the job's first data file that exists here and can be tokenised. `others` are further names to try."""
     names = [*others, *(sources.values[key] for key in sources.matching(_DATA))]
     for path in filter(None, map(sources.find, names)):
         try:

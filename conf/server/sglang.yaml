@@ -1,0 +1,33 @@
+like: vllm
+name: SGLang
+batching:  # under traffic, as fitted by benchmarks/serving_accuracy.py
+  max_num_seqs: 2048
+  max_num_batched_tokens: 8192
+  matmul_speed: 1.17
+  fp8_speed: 0.455
+  blockwise_speed: 0.883
+  fp4_speed: 1.19
+  widening_speed: 0.632
+  expert_speed: 0.628
+  corner: 3.52
+  pointwise_speed: 1.08
+  read_speed: 1.15
+  stored_read_speed: 0.747
+  expert_read_speed: 1.04
+  attention_speed: 0.897
+  fp8_attention_speed: 1.23
+  link_speed: 0.444
+  link_latency: 0.296
+  kernel_latency: 0.45
+  cache_speed: 0.992
+  latent_speed: 0.556
+  routing_spread: 0.496
+  imbalance: 1.58
+  attention_us: 10.3
+  latent_us: 15.8
+  routing_us: 11.2
+  step_us: 261
+  sequence_us: 3.02
+  prompt_us_per_layer: 1090
+  request_ms: 17.2
+  lag_steps: 9.35

@@ -1,0 +1,33 @@
+like: vllm
+name: TensorRT-LLM
+batching:  # under traffic, as fitted by benchmarks/serving_accuracy.py
+  max_num_seqs: 2048
+  max_num_batched_tokens: 8192
+  matmul_speed: 1.37
+  fp8_speed: 0.921
+  blockwise_speed: 0.581
+  fp4_speed: 1.31
+  widening_speed: 0.524
+  expert_speed: 0.56
+  corner: 4.05
+  pointwise_speed: 1.28
+  read_speed: 1.14
+  stored_read_speed: 0.991
+  expert_read_speed: 1
+  attention_speed: 0.911
+  fp8_attention_speed: 1.7
+  link_speed: 1.24
+  link_latency: 0.204
+  kernel_latency: 0.491
+  cache_speed: 0.648
+  latent_speed: 0.587
+  routing_spread: 0.427
+  imbalance: 1.63
+  attention_us: 10.5
+  latent_us: 12.1
+  routing_us: 11.7
+  step_us: 270
+  sequence_us: 3.31
+  prompt_us_per_layer: 473
+  request_ms: 11.8
+  lag_steps: 1.47
