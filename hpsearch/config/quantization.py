@@ -44,6 +44,11 @@ def quantization_of(config: ConfigJson) -> Quantization | None:
     return unknown
 
 
+def keeps_fp8_cache(kv_cache_dtype: str, stored: Quantization | None) -> bool:
+    """With auto, vLLM keeps the KV cache in fp8 if the checkpoint asks for that."""
+    return bool(stored and stored.has_fp8_cache) if kv_cache_dtype == "auto" else kv_cache_dtype.startswith("fp8")
+
+
 def _stated(config: ConfigJson) -> Any:
     """Finds the quantization_config, which a multimodal model may have in any of its sub-configs."""
     for part in (config.values, *config.values.values()):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hpsearch.config.catalog import batching_servers, choose_precision, load_server
 from hpsearch.config.layouts import device_of, refuse_stray_cells
-from hpsearch.config.quantization import quantization_of
+from hpsearch.config.quantization import keeps_fp8_cache, quantization_of
 from hpsearch.config.row_model import model_of
 from hpsearch.config.serving import can_generate
 from hpsearch.config.spreadsheet import Row
@@ -57,8 +57,7 @@ def read_benchmark(row: Row, folder: Path = Path()) -> Benchmark:
     kept = (row.text("kv_cache_dtype") or ("fp8" if stored and stored.arithmetic else "auto")).lower()
     if not (kept.startswith("fp8") or kept in ("auto", *_PLAIN)):
         raise InputError(f"kv_cache_dtype={kept} is not allowed: it must be auto or fp8")
-    is_asked_for = kept == "auto" and stored is not None and stored.has_fp8_cache
-    traffic = replace(_traffic(row), has_fp8_cache=kept.startswith("fp8") or is_asked_for)
+    traffic = replace(_traffic(row), has_fp8_cache=keeps_fp8_cache(kept, stored))
     precision = choose_precision(_PLAIN.get((row.text("precision") or "").lower()), device, server, "precision")
     hardware = Hardware(device, nodes, math.ceil(layout.world_size / nodes))
     shortest = row.positive("range_ratio") or (_SHORTEST if traffic.users else 1)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from hpsearch.config.catalog import batching_servers, choose_precision, load_server
 from hpsearch.config.inference_settings import InferenceSettings
 from hpsearch.config.knob_keys import listed_values
+from hpsearch.config.quantization import keeps_fp8_cache
 from hpsearch.config.request import Request
 from hpsearch.config.serving import KEYS, MOST_CANDIDATES, engine_of, largest_replica, placed
 from hpsearch.config.settings import Settings
@@ -73,8 +74,7 @@ def build_traffic_request(settings: Settings, training: Request) -> Request:
     if vllm.quantizes(run.vllm_args):
         notes.append("--quantization in vllm_args is not predicted: weights are sized as config.json states them.")
     served = replace(vllm_model(settings, trained, longest, notes), memory_headroom=headroom)
-    if served.quantization and served.quantization.has_fp8_cache:
-        traffic = replace(traffic, has_fp8_cache=True)
+    traffic = replace(traffic, has_fp8_cache=keeps_fp8_cache(run.kv_cache_dtype, served.quantization))
     length = _admitted_length(run.max_model_len, served.positions, longest)
     model = _at_length(trained, length or max(longest, trained.max_positions or trained.seq_length))
     if flag := vllm.searched_flag(run.vllm_args, under_traffic=True):
@@ -120,13 +120,7 @@ def _traffic(inference: InferenceSettings, notes: list[str]) -> tuple[Traffic, G
     if (stated := [kind for kind in _KINDS if getattr(keys, kind)])[1:]:
         raise InputError(f"{KEYS}traffic has both {stated[0]} and {stated[1]}. Give only one of them.")
     trace = read_trace(keys.trace.expanduser(), notes) if keys.trace else ()
-    traffic = Traffic(
-        rate=keys.request_rate,
-        users=keys.concurrency,
-        trace=trace,
-        num_requests=keys.num_requests,
-        has_fp8_cache=inference.run.kv_cache_dtype.startswith("fp8"),
-    )
+    traffic = Traffic(rate=keys.request_rate, users=keys.concurrency, trace=trace, num_requests=keys.num_requests)
     if not trace:
         generation = Generation(input_len=lengths.input_len, output_len=lengths.output_len)
         return traffic, generation, generation.total_len
