@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from hpsearch.core.errors import HpsearchError, InputError
+from hpsearch.core.shipped import shipped
 
 _INTERRUPTED = 130
 _HELP = """\
@@ -49,7 +50,7 @@ Usage: hpsearch [KEY=VALUE ...]      (in a checkout: python main.py ...)
   -cn, --config-name NAME     the file of that folder to read, if not config
 
 A key's last part is enough, and none needs a +. ~KEY restores its default.
-docs/reference.md explains every key."""
+docs/reference.md explains every key. The manual is in {docs}"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -59,7 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         gc.set_threshold(200_000)
         atexit.register(gc.freeze)
     if {"-h", "--help", "--hydra-help"} & set(arguments):
-        print(_HELP)
+        print(_HELP.format(docs=shipped("docs")))
         return 0
     if "--version" in arguments:
         print(f"hpsearch {importlib.metadata.version('hpsearch')}")

@@ -90,6 +90,9 @@ def test_a_wheel_measures_traces_and_takes_the_users_folder(tmp_path):
     assert read_rows(results / "tiny/final_result/final_summary_1nodes.csv")[0]["Source"] == "measured"
     assert read_rows(results / "7b/final_result/final_summary_4nodes.csv")[0]["Source"] == "traced"
     assert (results / "7b/final_result/report.html").exists()
+    manual = Path(hpsearch("--help").rpartition("The manual is in ")[2])
+    assert manual.is_relative_to(tmp_path / "env")
+    assert (manual / "reference.md").read_text() == (ROOT / "docs/reference.md").read_text()
 
 
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")

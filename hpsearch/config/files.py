@@ -10,10 +10,10 @@ from bs4.dammit import UnicodeDammit
 
 from hpsearch.config.validation import unknown_choice
 from hpsearch.core.errors import InputError
+from hpsearch.core.shipped import shipped
 from hpsearch.core.yaml_text import parse_yaml
 
-_PACKAGE = Path(__file__).parents[1]
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
+CONF = shipped("conf")
 LARGEST_CONFIG = 10 * 2**20
 _folders = [CONF]  # a file in a later folder wins
 
