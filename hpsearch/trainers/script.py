@@ -37,6 +37,7 @@ class Script:
     files: dict[str, str] = field(default_factory=dict)  # written beside the script
     setup: Sequence[str] = ()  # lines of the user's own script
     directory: Path | None = None  # the directory to run in
+    in_checkout: str = ""  # a file of the checkout that the script must run in, if the user has not said where that is
     usage: str = ""  # says which further arguments the script needs
     notes: Sequence[str] = ()  # say what this layout changes in the user's command
     warnings: Sequence[str] = ()
@@ -55,6 +56,8 @@ class Script:
             *(['here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)'] if self.files else []),
             *(["set +e", *self.setup, "set -e"] if self.setup else []),
             *([f"cd {quoted(str(self.directory))}"] if self.directory else []),
+            # train.sbatch starts in the folder of the search, wherever it was submitted.
+            *([f'[ -f {quoted(self.in_checkout)} ] || cd "${{SLURM_SUBMIT_DIR:-.}}"'] if self.in_checkout else []),
             *(f"export {name}={quoted(value)}" for name, value in self.environment.items()),
         ]
         command = "exec"
@@ -62,6 +65,11 @@ class Script:
             starts_line = word is FURTHER_ARGUMENTS or _STARTS_A_LINE.match(word)
             command += (" \\\n    " if starts_line and previous != "--" else " ") + quoted(word)
         return "\n".join([*lines, command]) + "\n"
+
+
+def usage_in_checkout(trainer: str, key: str) -> str:
+    """Says where to run a script that has `in_checkout`. `key` is how a search can name the checkout instead."""
+    return f"Run or submit it from your clone of {trainer}. For a container, SSH or Kubernetes, search with {key}."
 
 
 def search_path(recipe: Recipe) -> dict[str, str]:

@@ -112,6 +112,15 @@ def test_the_example_is_searched_and_its_winner_trains_from_the_sbatch_file_with
     assert "A later search has replaced command.sh" in Path("replaced.log").read_text()
 
 
+def test_megatron_is_found_in_the_clone_from_which_its_job_is_submitted():
+    assert main(["search_config=llama/tiny", "hardware=cpu", "gpus_per_node=1", "engine=megatron", "logs=out"]) == 0
+    script = Path("out/final_result/launch/train.sbatch").absolute()
+    (clone := Path("my clone")).mkdir()
+    (clone / "pretrain_gpt.py").write_text("import sys; print('started with', *sys.argv[-2:])")
+    subprocess.run(["sbatch", "--wait", "--output=train.log", script, "--train-iters", "3"], cwd=clone, check=True)
+    assert "started with --train-iters 3" in (clone / "train.log").read_text()
+
+
 def test_every_setting_reaches_the_job_and_text_adds_nothing_to_its_header():
     body = f"""
     scontrol show job $SLURM_JOB_ID >job

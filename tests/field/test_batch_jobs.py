@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -34,7 +36,12 @@ def run_job(tmp_path):
         (tools / name).write_text(text)
         (tools / name).chmod(0o755)
     environment = {"PATH": f"{tools}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n1"}
-    return lambda script: subprocess.run(["bash", script], env=environment, capture_output=True, text=True)
+
+    def run(script, submitted_in=tmp_path):
+        given = environment | {"SLURM_SUBMIT_DIR": str(submitted_in)}
+        return subprocess.run(["bash", script], cwd=submitted_in, env=given, capture_output=True, text=True)
+
+    return run
 
 
 def test_a_preempted_job_is_waited_for_and_only_its_last_attempt_is_timed(run_job, monkeypatch):
@@ -66,6 +73,29 @@ def test_data_arguments_that_are_added_to_megatron_sh_reach_the_job_of_train_sba
     script = Path("results/llama/8b/final_result/launch/megatron.sh")
     script.write_text(script.read_text().replace('    "$@"', '    --data-path corpus \\\n    "$@"'))
     assert json.loads(run_job(script.with_name("train.sbatch")).stdout)[-2:] == ["--data-path", "corpus"]
+
+
+@pytest.mark.parametrize("way", ["submitted in the clone", "searched in the clone", "named in the search"])
+@pytest.mark.parametrize(
+    ("trainer", "program"), [("megatron", "pretrain_gpt.py"), ("bridge", "scripts/training/run_recipe.py")]
+)
+def test_the_printed_launch_command_finds_the_trainers_clone(run_job, tmp_path, capsys, trainer, program, way):
+    clone = tmp_path if way == "searched in the clone" else tmp_path / "clone"
+    (clone / program).parent.mkdir(parents=True, exist_ok=True)
+    (clone / program).touch()
+    (tmp_path / "bin/torchrun").write_text('#!/bin/bash\nfor word; do [[ $word != *.py ]] || realpath -e "$word"; done')
+    search = ["search_config=llama/8b", "hardware=h100", "num_nodes=2", *ONE_LAYOUT, "engine=megatron"]
+    search += [f"production.trainer={trainer}"]
+    assert main(search) == 0
+    printed = capsys.readouterr().out
+    if way == "named in the search":
+        advice = re.search(r"Kubernetes, search with (.*?)\. ", printed)[1]
+        assert main([*search, *shlex.split(advice.replace("DIR", str(clone)))]) == 0
+        printed = capsys.readouterr().out
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    script = re.search(r"(?m)^ +sbatch (\S+)$", printed)[1]
+    done = run_job(script, {"submitted in the clone": clone, "searched in the clone": elsewhere}.get(way, tmp_path))
+    assert done.stdout.strip() == str(clone / program), done.stderr
 
 
 def test_gpus_per_task_gets_a_note_on_its_translation():

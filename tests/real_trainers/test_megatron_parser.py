@@ -97,7 +97,9 @@ def command(flags, number=0):
 
 def case_of(run, folder):
     more = () if run.recipe.command or run.trial else WHAT_THE_HEADER_ASKS_FOR
-    return as_case(render(run), run.job.hardware, folder, *more)
+    script = render(run)
+    assert not more or ("--train-iters" in script.usage and "--eval-interval" in script.usage)
+    return as_case(script, run.job.hardware, folder, *more)
 
 
 def describe(run):

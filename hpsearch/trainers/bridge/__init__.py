@@ -21,9 +21,10 @@ from hpsearch.trainers.merging import (
     override_values,
     split_command,
 )
-from hpsearch.trainers.script import FURTHER_ARGUMENTS, Script
+from hpsearch.trainers.script import FURTHER_ARGUMENTS, Script, usage_in_checkout
 
 _PROGRAM = "scripts/training/run_recipe.py"
+_NO_CHECKOUT = usage_in_checkout("Megatron-Bridge", f"production.trainer=bridge production.command=DIR/{_PROGRAM}")
 _NARROWEST_FIRST = ("fp4", "mxfp8", "fp8", "fp16", "bf16")
 
 
@@ -60,14 +61,12 @@ class Bridge(Trainer):
         precision, warnings = _precision(job, command.arguments)
         warnings += changed_job(stated, shape) + architecture.warnings(job.model, stated)
         warnings += mcore.padding_warnings(job.model, run.layout) + core.warnings(job, run.layout)
-        usage = (
-            "Run this script in Megatron-Bridge's checkout, "
-            f"with --recipe {architecture.recipe(job.model)} and your data."
-        )
+        usage = f"Pass this script --recipe {architecture.recipe(job.model)} and your data.\n{_NO_CHECKOUT}"
         start = [*command.torchrun(job.hardware), *(command.program or [_PROGRAM])]
         return Script(
             words=[*start, *theirs, *precision, FURTHER_ARGUMENTS, *ours],
             environment=speedups.environment(run),
+            in_checkout="" if command.program else _PROGRAM,
             usage="" if command.program else usage,
             warnings=warnings,
         )

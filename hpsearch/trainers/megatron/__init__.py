@@ -18,11 +18,11 @@ from hpsearch.trainers.megatron.options import Options
 from hpsearch.trainers.megatron.program import OWN_SCRIPT, RELEASES, lacks_program, program_of
 from hpsearch.trainers.megatron.trial import as_trial
 from hpsearch.trainers.merging import Values, merge_options, option_texts, split_command
-from hpsearch.trainers.script import FURTHER_ARGUMENTS, Script, search_path
+from hpsearch.trainers.script import FURTHER_ARGUMENTS, Script, search_path, usage_in_checkout
 
 _SHARDS_ANY_OPTIMIZER, _DROPS_ROPE_FACTOR = Version(0, 18), Version(0, 19)
-_USAGE = "Pass your data, tokenizer, learning rate and checkpoint arguments to this script."
-_NO_CHECKOUT = "\nRun it from your clone of Megatron-LM, or search with engine=megatron engine.path=DIR to name that."
+_USAGE = "Pass this script --train-iters, --eval-interval, and your data, tokenizer, learning rate and checkpoints."
+_NO_CHECKOUT = "\n" + usage_in_checkout("Megatron-LM", "engine=megatron engine.path=DIR")
 
 
 class Megatron(ExternalTrainer):
@@ -73,13 +73,15 @@ class Megatron(ExternalTrainer):
             multiple = layout.dp * layout.mbs
             warnings.append(f"every batch of --step-batch-size-schedule must be a multiple of DP x MBS = {multiple}.")
         start = replace(command, wrapper=wrapper).torchrun(job.hardware)
+        needs_checkout = not (has_command or program.directory or program.files)
         return Script(
             words=[*start, *program.words, *arguments, FURTHER_ARGUMENTS],
             environment=search_path(run.recipe) | environment | program.environment,
             files=program.files,
             setup=run.recipe.setup,
             directory=program.directory,
-            usage="" if command.program else _USAGE + _NO_CHECKOUT * (not (program.directory or program.files)),
+            in_checkout="pretrain_gpt.py" * needs_checkout,
+            usage="" if has_command else _USAGE + _NO_CHECKOUT * needs_checkout,
             notes=notes,
             warnings=warnings,
         )

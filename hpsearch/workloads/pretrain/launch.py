@@ -92,10 +92,11 @@ class Launches:
     def _launch(self, main: _Export | None, starters: dict[str, ProductionScript], folder: ResultsFolder) -> Step:
         if not (main and main.script and main.starts and main.row == 1):
             return Step(f"No launch file is ready to start the winner. {folder.launch / _INDEX_FILE} says why.")
-        command, passing = [str(folder.launch / f"{main.trainer}.sh")], []
+        launch = folder.launch.absolute() if main.script.in_checkout else folder.launch  # then it is run from elsewhere
+        command, passing = [str(launch / f"{main.trainer}.sh")], []
         if starters and (self.deployment.backends[0].is_remote or self.view.job.hardware.num_nodes > 1):
             name, script = next(iter(starters.items()))
-            command = [*script.starter, str(folder.launch / name)]
+            command = [*script.starter, str(launch / name)]
             passing = [f"{name} runs it on every node, and passes its own arguments on."]
         purpose = f"{main.trainer}.sh has the winner's settings for {TRAINERS[main.trainer].name}."
         return Step(" ".join([purpose, *main.script.usage.splitlines(), *passing]), shlex.join(command))
