@@ -368,3 +368,15 @@ def test_a_much_faster_layout_that_may_not_fit_is_named_and_the_next_search_can_
     assert main(arguments(files, "hardware.memory_gb=68")) == 0
     ending = said(capsys).partition(" Gain ")[2]
     assert re.search(r"_ckpt0_\S+ may take only", ending) and "ckpt=" not in ending
+
+
+def test_a_safer_try_is_named_beside_the_long_shot_with_the_chance_that_a_rank_needs(capsys):
+    Path("zero3.json").write_text('{"zero_optimization": {"stage": 3}, "bf16": {"enabled": true}}')
+    settings = {"base_model": "Qwen/Qwen3-8B", "sequence_len": 4096, "deepspeed": "zero3.json", "bf16": True}
+    settings |= {"micro_batch_size": 1, "gradient_accumulation_steps": 8, "gradient_checkpointing": True}
+    Path("sft.yml").write_text(yaml.safe_dump(settings | {"flash_attention": True, "datasets": [{"path": "chat"}]}))
+    assert main(["from_job=sft.yml", "search_config=qwen3/8b", "hardware=h100", "logs=out"]) == 0
+    gain = said(capsys).partition(" Gain ")[2]
+    (bold, low), (safer, high) = re.findall(r"(tp1\S+) (?:may take only|is a safer try).*?(\d+)%", gain)
+    assert bold.endswith("ckpt0_zero2") and safer.endswith("ckpt0_zero3") and int(low) < int(high) < 90
+    assert "a layout needs a chance of 90% to be ranked" in gain

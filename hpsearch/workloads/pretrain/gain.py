@@ -10,10 +10,12 @@ from hpsearch.core.space import Space
 from hpsearch.core.trial import Source, Status
 from hpsearch.report.conclusion import Step
 from hpsearch.report.terminal import figure
+from hpsearch.search.informed import SAFE
 
 _WORTH_A_CHANGE = 1.03  # where no trial has shown the gain
 _UNLIKELY = 0.2
 _WORTH_A_TRIAL = 1.005
+_SAFER = 0.05  # the least rise in the chance to fit for which a second layout is named
 
 
 def is_no_gain(ranking: Ranking, baseline: Layout | None) -> bool:
@@ -57,22 +59,35 @@ def how_sure(ranking: Ranking) -> Iterator[str]:
     )
 
 
-def long_shot(ranking: Ranking) -> Result | None:
-    """Of the layouts that are predicted to be faster than the winner but may not fit, the one that promises most."""
-    if not (winner := ranking.ranked[0]).posterior:
-        return None
-    savings = {
-        one.posterior.fit_chance * (winner.seconds - one.seconds): one
+def _hopes(ranking: Ranking) -> list[tuple[Result, float]]:
+    """The layouts that are predicted to be faster than the winner but may not fit, each with its chance to fit."""
+    winner = ranking.ranked[0]
+    return [
+        (one, one.posterior.fit_chance)
         for one in ranking.failed
-        if one.status is Status.NO_HEADROOM and one.posterior and one.seconds * _WORTH_A_TRIAL < winner.seconds
-    }
+        if winner.posterior and one.posterior
+        if one.status is Status.NO_HEADROOM and one.seconds * _WORTH_A_TRIAL < winner.seconds
+    ]
+
+
+def long_shot(ranking: Ranking) -> Result | None:
+    """The hope with the largest expected saving."""
+    savings = {chance * (ranking.ranked[0].seconds - one.seconds): one for one, chance in _hopes(ranking)}
     return savings[max(savings)] if savings else None
 
 
 def worth_a_trial(ranking: Ranking) -> Iterator[str]:
-    if hope := long_shot(ranking):
-        why = f"it {hope.message}" if hope.message.startswith("needs") else hope.message
-        yield f"{hope.layout.name} may take only {figure(hope.seconds)} s, and is worth a trial, but {why}."
+    if not ((hope := long_shot(ranking)) and hope.posterior):
+        return
+    why = f"it {hope.message}" if hope.message.startswith("needs") else hope.message
+    yield f"{hope.layout.name} may take only {figure(hope.seconds)} s, and is worth a trial, but {why}."
+    worth_it = ranking.ranked[0].seconds / _WORTH_A_CHANGE
+    safer = {chance: one for one, chance in _hopes(ranking) if one.seconds < worth_it}
+    if (chance := max(safer, default=0)) > hope.posterior.fit_chance + _SAFER:
+        one = safer[chance]
+        yield f"{one.layout.name} is a safer try: {figure(one.seconds)} s, with a chance of {int(100 * chance)}%."
+    if hope.posterior.fit_chance < SAFE:
+        yield f"Without a trial, a layout needs a chance of {SAFE:.0%} to be ranked."
 
 
 def how_to_confirm(
