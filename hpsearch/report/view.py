@@ -61,6 +61,12 @@ class View(ABC):
     def title(self) -> str:
         return f"{self.job.model.family}/{self.size_name}"
 
+    @property
+    def card_caveat(self) -> str:
+        """A sentence and a space, for a prediction on a GPU that no real run has been compared with."""
+        device = self.job.hardware.device
+        return f"The efficiencies of {device.name} are assumed. " * (device.kind == "cuda" and not device.fitted)
+
     def name_of(self, layout: Layout) -> str:
         return name_of(layout, self.knobs)
 

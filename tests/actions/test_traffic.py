@@ -234,3 +234,10 @@ def test_a_serving_row_of_an_unknown_family_says_which_one_stood_in():
     assert main(["action=predict", "layouts=in.csv", "output=out.csv"]) == 0
     unknown, known = (row["predicted_reason"] for row in read_rows(Path("out.csv")))
     assert "lama" in unknown and not known
+
+
+@pytest.mark.parametrize("search", ["concurrency=4", "run_training_hp_search=false run_inference_hp_search=true"])
+@pytest.mark.parametrize(("card", "is_assumed"), [("l40s", True), ("h100", False)])
+def test_a_prediction_for_a_card_without_published_runs_says_so(capsys, search, card, is_assumed):
+    assert main(["search_config=llama/8b", f"hardware={card}", "run.tp=1", "run.pp=1", *search.split()]) == 0
+    assert ("are assumed." in capsys.readouterr().out.partition("Confidence")[2]) == is_assumed

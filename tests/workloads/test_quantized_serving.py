@@ -83,7 +83,7 @@ def test_what_is_read(stated, bits, group, parts):
 def test_qwen_72b_in_awq_is_served_without_cutting_a_group(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert main(arguments_for(QWEN_72B | {"quantization_config": AWQ}, tmp_path)) == 0
-    assert "sized at 4.16 bits" in " ".join(capsys.readouterr().out.split())
+    assert "its attention, mlp blocks are sized at 4.16 bits" in " ".join(capsys.readouterr().out.split())
     rows = read_rows(next(Path("results").rglob("inference_summary.csv")))
     assert {row["TP"] for row in rows} == {"1"} and "1" in {row["PP"] for row in rows}
     assert "--tensor-parallel-size 1 " in next(Path("results").rglob("vllm.sh")).read_text()

@@ -317,9 +317,7 @@ class TrainingView(View):
     @property
     def margin(self) -> str:
         caveat = "" if self.profile.fitted else "No real run with that trainer has been compared. "
-        if (device := self.job.hardware.device).kind == "cuda" and not device.fitted:
-            caveat += f"The efficiencies of {device.name} are assumed. "
-        return f"{caveat}Leave a margin for error (docs/accuracy.md) and for downtime."
+        return f"{caveat}{self.card_caveat}Leave a margin for error (docs/accuracy.md) and for downtime."
 
     def chart(self, ranking: Ranking) -> tuple[str, Chart, str]:
         """A layout that ran out of memory has no speed, and stands on the axis, at the limit or beyond."""

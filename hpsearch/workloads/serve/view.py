@@ -95,8 +95,9 @@ class ServedView(View):
 
     def _sizing(self, stored: Quantization) -> str:
         precision, is_loaded = self.job.precision, self.profile.loads_quantized
-        if is_loaded and stored.parts:
-            sized = f"The matrices of its {', '.join(stored.parts)} blocks are sized at {stored.bits:.3g} bits"
+        parts = [part for part in stored.parts if part != "experts" or self.job.model.num_experts]
+        if is_loaded and parts:
+            sized = f"The matrices of its {', '.join(parts)} blocks are sized at {stored.bits:.3g} bits"
             slow = "" if self.job.traffic else f" Arithmetic is predicted at the speed of {precision}."
             return f". {sized}, and the rest in {precision}.{slow}"
         why = f"{self.profile.name} does not load it as it is stored"
@@ -188,7 +189,8 @@ class ServingView(ServedView):
     def provenance(self, ranking: Ranking) -> str:
         device = self.job.hardware.device
         if ranking.source is Source.PREDICTED:
-            return f"Nothing was run: every figure is predicted, for {self.profile.name} on {device.name}."
+            predicted = f"Nothing was run: every figure is predicted, for {self.profile.name} on {device.name}."
+            return f"{predicted} {self.card_caveat}".strip()
         where = "CPUs, which say nothing about a GPU" if device.kind == "cpu" else device.name
         return f"Latencies were measured with {self.timed_with}, on {where}."
 

@@ -227,7 +227,7 @@ class TrafficView(ServedView):
         if ranking.source is Source.PREDICTED:
             return (
                 f"Nothing was run: every figure is from a simulation of {self.profile.name} on {device.name}. "
-                "Leave a margin for error (docs/accuracy.md)."
+                f"{self.card_caveat}Leave a margin for error (docs/accuracy.md)."
             )
         where = "CPUs, which say nothing about a GPU" if device.kind == "cpu" else device.name
         server = "your command" if self.engine == "command" else "vLLM with dummy weights"
