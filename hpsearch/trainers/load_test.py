@@ -80,6 +80,8 @@ def _generator_options(folder: Path, requests: Sequence[Request], users: int | N
         "timed-trace-chunk-hash-size": max(request.input_len for request in requests),
         "num-prompts": len(requests),
         "num-warmups": _WARM_UPS,
+        # A server may close a kept connection just as the next request is sent on it, and that request would fail.
+        "header": "Connection=close",
         "result-dir": folder,
         "result-filename": _TIMES,
     } | ({"max-concurrency": users} if users else {})

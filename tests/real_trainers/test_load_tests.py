@@ -77,6 +77,12 @@ def test_a_rate_is_measured_confirmed_and_reported_as_the_generator_timed_it(sea
     assert read_rows(SUMMARY)[0]["Held Back By"] == "max_tpot_ms" and Path("pids").read_text() == started
 
 
+def test_a_healthy_server_that_closes_its_connections_fails_no_request(search):
+    """llama.cpp closes one after each streamed answer, and a user's next request follows at once."""
+    load = ["concurrency=4", "num_requests=400", "max_num_seqs=4", "replicas=1", "limit_search_runs=1"]
+    assert search(*load) == 0 and read_rows(SUMMARY)[0]["Source"] == "measured" and not read_rows(FAILED)
+
+
 def test_a_server_that_rejects_the_long_requests_of_a_trace_is_not_ranked(search):
     lines = [f"{number / 10},{500 if number % 10 == 9 else 20},8" for number in range(30)]
     Path("trace.csv").write_text("\n".join(["arrival_s,input_len,output_len", *lines]))
