@@ -83,8 +83,10 @@ def test_timed_trials_never_run_at_the_same_time(searched):
 
 @pytest.mark.parametrize("again", [[], ["action=report"]])
 def test_stored_trials_give_the_same_files_without_running(searched, finished_grid, again):
-    before, sbatch = contents(FOLDER), FOLDER / "final_result/launch/train.sbatch"
-    before[sbatch] = before[sbatch].replace(bytes(finished_grid), bytes(Path.cwd()))  # it says where it was written
+    before = contents(FOLDER)
+    for name in ("launch/train.sbatch", "report.html", ".training.html"):  # they say where the launch files are
+        path = FOLDER / "final_result" / name
+        before[path] = before[path].replace(bytes(finished_grid), bytes(Path.cwd()))
     SUMMARY.unlink()
     assert main([*GRID, *again]) == 0
     assert contents(FOLDER) == before
