@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from hpsearch.actions.conclusion import NO_LAUNCH_FILE, with_short_keys
 from hpsearch.config.request import Request
@@ -12,6 +13,7 @@ from hpsearch.core.limits import MOST_GPUS
 from hpsearch.core.money import amount, unit_of
 from hpsearch.core.result import Result
 from hpsearch.core.units import counted
+from hpsearch.plan.gains import ADVISERS
 from hpsearch.report.conclusion import Conclusion, Step, as_warnings
 from hpsearch.report.search import warnings_in
 from hpsearch.report.terminal import figure
@@ -74,7 +76,8 @@ def conclude_comparison(options: Sequence[Option], notes: Sequence[str]) -> Conc
         if fastest is chosen
         else f"The fastest is {fastest}, which {_takes(fastest)}."
     ]
-    gains += [f"The runner-up is {other}, which {_takes(other)}." for other in others[:1] if other is not fastest]
+    order = f"{'cheapest' if chosen.price else 'smallest'} that meets the deadline" if chosen.is_in_time else "fastest"
+    gains += [f"The next {order} is {other}, which {_takes(other)}." for other in others[:1] if other is not fastest]
     margins = dict.fromkeys(one.training.view(one.request.deployment).margin for one in (chosen, fastest))
     confidence = [
         f"{view.nothing_was_run} The ranges are 80% intervals.",
@@ -86,7 +89,7 @@ def conclude_comparison(options: Sequence[Option], notes: Sequence[str]) -> Conc
         *_too_close(fastest, options, "time", lambda one: one.days),
         max(margins, key=len),
     ]
-    warnings = warnings_in(notes)
+    warnings = [*_advice([chosen, *options]), *warnings_in(notes)]
     if chosen.is_in_time and chosen.days[2] > chosen.training.max_days:
         warnings.insert(0, _may_be_late(chosen, others))
     deployment = chosen.request.deployment
@@ -135,6 +138,13 @@ def _may_be_late(chosen: Option, others: Sequence[Option]) -> str:
     if safe := next((one for one in others if one.days[2] <= chosen.training.max_days), None):
         return f"{risk} The best option whose whole interval meets it is {safe}, which {_takes(safe)}."
     return risk
+
+
+def _advice(options: Sequence[Option]) -> Iterator[str]:
+    """Each kind of advice once, for the first option that it helps. Taking it may change which option wins."""
+    for advise in ADVISERS:
+        found = (f"On {one}: {text}" for one in options if (text := advise(one.training.plan)))
+        yield from islice(found, 1)
 
 
 def _too_close(

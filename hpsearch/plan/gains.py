@@ -21,9 +21,9 @@ def absent_library(plan: TrainingPlan) -> str | None:
 
     The winner's TP, PP, CP, VP and MBS are kept, which is fast but understates the gain.
     """
-    if not plan.fitting or not plan.job.model.num_experts:
+    if not plan.job.model.num_experts or not (best := plan.best()):
         return None
-    best, space, gains = plan.fitting[0].layout, plan.space, {}
+    space, gains = plan.space, {}
     kept = {name: (getattr(best, name),) for name in ("tp", "pp", "cp", "vp", "mbs")}
     for knob in (knob for knob in SEARCHED if not space[knob.name] and knob.name not in space.absent):
         for name in (name for name in knob.libraries.values() if name not in space.libraries):
@@ -44,9 +44,9 @@ def awkward_batch(plan: TrainingPlan) -> str | None:
     """Suggests a global batch that the GPU count divides, since any other can rule out every good layout."""
     batch, gpus = plan.job.global_batch_size, plan.job.hardware.world_size
     nearest = round(batch / gpus) * gpus
-    if batch < 2 * gpus or nearest == batch or not plan.fitting:
+    if batch < 2 * gpus or nearest == batch or not (own := plan.best()):
         return None
-    ours = batch / plan.estimate(plan.fitting[0].layout).step_time
+    ours = batch / plan.estimate(own).step_time
     other = plan.varied(job=replace(plan.job, global_batch_size=nearest))
     if not (best := other.best(within=nearest / (_WORTH_ANOTHER_BATCH * ours))):
         return None
@@ -55,3 +55,6 @@ def awkward_batch(plan: TrainingPlan) -> str | None:
         f"{gpus} GPUs do not divide the global batch of {batch}, which rules out the best layouts. "
         f"With global_batch_size={nearest}, training is predicted to be {theirs / ours - 1:.0%} faster."
     )
+
+
+ADVISERS = (awkward_batch, absent_library)

@@ -56,13 +56,40 @@ def test_it_says_when_the_intervals_cannot_tell_two_cards_apart(said):
     assert "On cost, the 80% intervals cannot tell" in output and "On time, the 80% intervals cannot tell" in output
 
 
+def test_the_second_option_is_named_for_the_order_that_it_is_second_in(said):
+    job = f"{JOB} hardware=h100 num_nodes=[1,2,4,16]"
+    assert "next fastest is 4 nodes" in said(f"{job} max_training_days=0.1")
+    assert "next smallest that meets the deadline is 4 nodes" in said(f"{job} max_training_days=10")
+    assert "next cheapest that meets the deadline is" in said(f"{job} max_training_days=100 prices.h100=2")
+
+
+def test_a_comparison_tells_of_a_library_that_would_change_its_figures(said):
+    job = "search_config=qwen3/30b_a3b hardware=h100 num_nodes=[2,4] engine=megatron action=plan logs=out"
+    job += " tp=1 pp=1 cp=1 ep=16 mbs=1 max_training_days=0.1"
+
+    def days():
+        return float(read_rows(Path("out/scaling.csv"))[1]["Days to Train"])
+
+    (told,) = re.findall(r"On 4 nodes of h100 .*? at least (\d+)% faster with the library deepep", said(job))
+    without = days()
+    assert "with the library deepep" not in said(f"{job} libraries=deepep")
+    assert without / days() - 1 == pytest.approx(int(told) / 100, abs=0.01)
+
+
+def test_a_comparison_tells_of_a_batch_that_holds_one_of_its_counts_back(said):
+    job = f"{JOB} hardware=h100 global_batch_size=128 max_training_days=100"
+    assert "On 7 nodes of h100 (56 GPUs): 56 GPUs do not divide the global batch" in said(f"{job} num_nodes=[4,7]")
+    assert "do not divide" not in said(f"{job} num_nodes=[4,8]")
+
+
 def next_command(output):
     return re.search(r" Next .*? hpsearch (.*?)(?: Report |$)", output)[1]
 
 
 def test_a_comparison_that_misses_its_deadline_leads_to_one_that_meets_it(said):
     output = said(f"{JOB} hardware=[a100,h100] num_nodes=[1,2] max_training_days=2")
-    assert "The nearest is 2 nodes of h100" in output and "The winner is the fastest of these. The runner-up" in output
+    assert "The nearest is 2 nodes of h100" in output
+    assert "The winner is the fastest of these. The next fastest is" in output
     output = said(next_command(output))
     assert "the smallest that trains on 100B tokens within max_training_days=2" in output
     assert {row["Hardware"] for row in read_rows(Path("out/scaling.csv"))} == {"a100", "h100"}

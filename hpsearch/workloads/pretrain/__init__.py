@@ -12,7 +12,7 @@ from hpsearch.core.result import Ranking, Result
 from hpsearch.core.trial import Source
 from hpsearch.cost.model import CostModel
 from hpsearch.plan.advice import why_nothing_fits
-from hpsearch.plan.gains import absent_library, awkward_batch
+from hpsearch.plan.gains import ADVISERS
 from hpsearch.plan.training import TrainingPlan
 from hpsearch.report.conclusion import Step
 from hpsearch.report.folder import ResultsFolder
@@ -122,7 +122,7 @@ class Pretrain(Workload):
         configs.write_base_config(folder.root / configs.BASE_FILE, self._described, self.space)
 
     def advice(self, deployment: Deployment, *, only_plans: bool) -> list[str]:
-        return list(filter(None, [awkward_batch(self.plan), absent_library(self.plan)]))
+        return list(filter(None, (advise(self.plan) for advise in ADVISERS)))
 
     def another_trainer(self, deployment: Deployment) -> Step | None:
         return another_trainer(self.job, deployment)
