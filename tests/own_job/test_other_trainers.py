@@ -62,6 +62,20 @@ def test_the_job_and_its_layout_are_those_of_its_files(name, gpus, length, batch
     assert told == (workload and workload.split())
 
 
+def test_a_fine_tuning_job_is_compared_with_its_own_layout_and_its_saving_has_a_unit(capsys):
+    assert main(arguments(DEEPSPEED, "prices.h100=2")) == 0
+    output = said(capsys)
+    assert "Speedup Samples/s" in output and "over your own layout, for a million samples." in output
+
+
+def test_a_chunked_loss_is_suggested_only_until_the_user_states_it():
+    def is_suggested(*more):
+        files = {"job.sh": "trl sft --model_name_or_path model --max_length 1024 --bf16 --num_processes 4\n"}
+        return any("add engine.traits.fused=loss" in note for note in asked(files, *more).deployment.notes)
+
+    assert is_suggested() and not is_suggested("engine.traits.fused=loss")
+
+
 def test_a_presets_batch_and_length_are_not_taken_for_the_users():
     job = asked(AXOLOTL, "search_config=gpt3/7b").job
     assert (job.model.family, job.model.seq_length, job.global_batch_size) == ("gpt3", 4096, 64)

@@ -1,7 +1,5 @@
 """What a fine-tuning search reports beyond what pretraining does."""
 
-from collections.abc import Mapping
-
 from hpsearch.core.finetuning import OFFLOAD_ALL, Finetuning
 from hpsearch.core.result import Ranking, Result
 from hpsearch.core.units import counted, readable
@@ -25,15 +23,15 @@ class TuningView(TrainingView):
         of_samples = ("a million samples", 1e6 / self.job.global_batch_size)
         return of_samples if self._counts_samples else super()._priced_work
 
-    def figures(self, where: str) -> Mapping[str, str]:
+    def _speed_and_memory(self, where: str) -> dict[str, str]:
         of_samples = {"Samples/s": "Samples per Second", "GiB": "Peak Memory GiB"}
-        return of_samples if self._counts_samples else super().figures(where)
+        return of_samples if self._counts_samples else super()._speed_and_memory(where)
 
     def job_lines(self) -> list[str]:
         if (tuning := self._finetuning).is_pretraining:
             return super().job_lines()
-        adapters = f" It has {tuning.adapters}." * (tuning.method != "full")
-        workload = f"The workload is {tuning.objective}, {tuning.method}, with {tuning.optimizer}.{adapters}"
+        trained = "all weights" if tuning.method == "full" else f"{tuning.adapters} (method={tuning.method})"
+        workload = f"The job trains {trained}, with the {tuning.objective} objective and {tuning.optimizer}."
         return [*super().job_lines(), workload]
 
     def _so(self, winner: Result) -> str:

@@ -110,7 +110,7 @@ class TrainingView(View):
             return gain
         verb = "saves" if ranking.source is Source.MEASURED else "is predicted to save"
         saving = (self.cost(own) or 0) - (self.cost(ranking.ranked[0]) or 0)
-        return f"{gain} That {verb} {amount(saving)} over your own layout."
+        return f"{gain} That {verb} {amount(saving)} over your own layout, for {self._priced_work[0]}."
 
     def name_of(self, layout: Layout) -> str:
         """The user's own layout is marked, since another may differ from it only in ways that names do not show."""
@@ -203,8 +203,10 @@ class TrainingView(View):
         return [jobs[key] for key in sorted(jobs)[: bignlp_grid.MOST_JOBS]]
 
     def figures(self, where: str) -> Mapping[str, str]:
-        shown = {heading: _FIGURES[heading] for heading in _SHOWN[where]}
-        return {"Speedup": "Speedup"} | shown if self.baseline else shown
+        return ({"Speedup": "Speedup"} if self.baseline else {}) | self._speed_and_memory(where)
+
+    def _speed_and_memory(self, where: str) -> dict[str, str]:
+        return {heading: _FIGURES[heading] for heading in _SHOWN[where]}
 
     def job_lines(self) -> list[str]:
         job, model = self.job, self.job.model

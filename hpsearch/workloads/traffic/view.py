@@ -197,10 +197,8 @@ class TrafficView(ServedView):
             return super().lead(winner, runner_up)
         if saved := gpus_of(runner_up.layout) - gpus_of(winner.layout):
             return f"needs {counted(saved, self._unit)} fewer than"
-        as_many = f"as many {self._unit}s as"
-        return ahead_by(
-            runner_up.seconds / winner.seconds, f"answers {{}} faster on {as_many}", "is as cheap and as fast as"
-        )
+        faster = f"needs the same number of {self._unit}s and answers {{}} faster than"
+        return ahead_by(runner_up.seconds / winner.seconds, faster, "is as cheap and as fast as")
 
     def doubts(self, ranking: Ranking) -> list[str]:
         winner = ranking.ranked[0]

@@ -69,7 +69,8 @@ class TrlJob(TrainerJob):
 
     def read(self) -> None:
         super().read()
-        if self.objective == "sft" and "loss" not in workload.fused_kernels(self.sources):
+        is_known = "loss" in workload.fused_kernels(self.sources) or "engine.traits.fused" in self.asked.typed
+        if self.objective == "sft" and not is_known:
             self.notes.append(
                 "Predicted memory assumes that all logits are kept. If your TRL computes its loss in chunks, as 1.21 "
                 "does, add engine.traits.fused=loss to allow larger micro-batches."
