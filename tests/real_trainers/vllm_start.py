@@ -30,6 +30,10 @@ registry._run_in_subprocess = lambda work: work()  # which would import vLLM ane
 auto_awq.current_platform = MagicMock(is_cpu=lambda: False, is_xpu=lambda: False, is_cuda=lambda: True)
 auto_awq.check_marlin_supported = lambda *arguments: True
 fp8.init_fp8_linear_kernel = MagicMock()
+# It picks kernels by the host's instruction sets, and keeps a KV cache in fp8 only with AVX-512. No kernel runs here,
+# so every host poses as the same processor.
+torch.cpu._is_avx512_supported = lambda: True
+torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
 
 
 class Parser(FlexibleArgumentParser):
