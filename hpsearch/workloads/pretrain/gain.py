@@ -87,7 +87,7 @@ def worth_a_trial(ranking: Ranking) -> Iterator[str]:
         one = safer[chance]
         yield f"{one.layout.name} is a safer try: {figure(one.seconds)} s, with a chance of {int(100 * chance)}%."
     if hope.posterior.fit_chance < SAFE:
-        yield f"Without a trial, a layout needs a chance of {SAFE:.0%} to be ranked."
+        yield f"Without a trial, a layout needs a chance of {SAFE:.0%} to be ranked, unless no layout has that."
 
 
 def how_to_confirm(
