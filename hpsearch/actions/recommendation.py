@@ -89,7 +89,7 @@ def conclude_comparison(options: Sequence[Option], notes: Sequence[str]) -> Conc
         *_too_close(fastest, options, "time", lambda one: one.days),
         max(margins, key=len),
     ]
-    warnings = [*_advice([chosen, *options]), *warnings_in(notes)]
+    warnings = [*_advice(sorted(options, key=lambda one: one is not chosen)), *warnings_in(notes)]
     if chosen.is_in_time and chosen.days[2] > chosen.training.max_days:
         warnings.insert(0, _may_be_late(chosen, others))
     deployment = chosen.request.deployment
