@@ -1,4 +1,4 @@
-"""Time and peak memory of action=plan, as a user starts it: python benchmarks/plan_speed.py [--limits]"""
+"""Time and peak memory of action=plan, as a user starts it: python benchmarks/plan_speed.py [--help]"""
 
 import argparse
 import json
@@ -16,9 +16,9 @@ MOST_SECONDS, MOST_MEGABYTES, MOST_TORCH_IMPORTS = 5, 300, 1.5
 MIXTRAL = "search_config=mixtral/8x22b hardware=h100 seq_length=32768"
 LARGE = f"{MIXTRAL} num_nodes=12600 global_batch_size=100800"
 DEEP = "search_config=gpt3/175b hardware=h100 num_layers=1000"
-USUAL = "gpt3/175b on 1,024 GPUs"
+START_UP, USUAL = "start-up alone (gpt3/tiny)", "gpt3/175b on 1,024 GPUs"
 CASES = {
-    "start-up alone (gpt3/tiny)": "search_config=gpt3/tiny",
+    START_UP: "search_config=gpt3/tiny",
     USUAL: "search_config=gpt3/175b",
     "Mixtral 8x22B on 100,800 GPUs (75,039 layouts)": f"{LARGE} engine.profile=megatron",
     "the same with Megatron's rules": f"{LARGE} engine=megatron engine.version=0.16",
@@ -39,6 +39,13 @@ LIMITS = {
     "10,000 layers": "search_config=gpt3/175b hardware=h100 num_layers=10000 num_nodes=2048 global_batch_size=16384",
     "all three at once": f"{_MOST} num_layers=10000",
     "a million listed candidates": f"search_config=gpt3/175b hardware=h100 tp={_HUNDRED} pp={_HUNDRED} mbs={_HUNDRED}",
+}
+_CARDS = "engine=megatron hardware=[h100,h200,b200]"
+MOST_SECONDS_TO_COMPARE = 10
+COMPARISONS = {
+    "Llama 3 70B": f"{_CARDS} search_config=llama/70b num_nodes=[4,8,16,32,64]",
+    "Qwen3-30B-A3B": f"{_CARDS} search_config=qwen3/30b_a3b num_nodes=[2,4,8,16,32]",
+    "DeepSeek-V3": f"{_CARDS} search_config=deepseek/v3 num_nodes=[16,32,64,128,256]",
 }
 GEMMA = {
     "model_type": "gemma3_text",
@@ -70,22 +77,38 @@ def plan(keys: str) -> tuple[float, float, float]:
     return run(str(MAIN), "action=plan", "run_inference_hp_search=false", *keys.split())
 
 
+def report(name: str, keys: str, repeats: int) -> tuple[float, float]:
+    """Prints a case's medians, and returns its seconds and megabytes."""
+    seconds, busy, megabytes = map(statistics.median, zip(*(plan(keys) for _ in range(repeats)), strict=True))
+    print(f"{name}: {seconds:.1f} s ({busy:.1f} s of CPU), {megabytes:.0f} MB", flush=True)
+    return seconds, megabytes
+
+
+def usual_cases_missed(repeats: int) -> list[str]:
+    figures = {name: report(name, keys, repeats) for name, keys in CASES.items()}
+    missed = [name for name, (seconds, size) in figures.items() if seconds > MOST_SECONDS or size > MOST_MEGABYTES]
+    pairs = [(plan(CASES[USUAL]), run("-c", "import torch")) for _ in range(repeats)]
+    wall, busy = (statistics.median(ours[at] / theirs[at] for ours, theirs in pairs) for at in (0, 1))
+    print(f"{USUAL} takes {wall:.2f} times as long as importing torch ({busy:.2f} times the CPU)")
+    return missed + ["the ratio to importing torch"] * (wall > MOST_TORCH_IMPORTS)
+
+
+def comparisons_missed(repeats: int) -> list[str]:
+    report(START_UP, CASES[START_UP], repeats)
+    return [name for name, keys in COMPARISONS.items() if report(name, keys, repeats)[0] > MOST_SECONDS_TO_COMPARE]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--limits", action="store_true", help="plan once at each stated limit instead")
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--limits", action="store_true", help="plan once at each stated limit instead")
+    instead.add_argument("--comparisons", action="store_true", help="compare three cards by five node counts instead")
     parser.add_argument("--repeats", type=int, default=5)
-    options, missed = parser.parse_args(), []
-    for name, keys in (LIMITS if options.limits else CASES).items():
-        runs = [plan(keys) for _ in range(1 if options.limits else options.repeats)]
-        seconds, busy, megabytes = map(statistics.median, zip(*runs, strict=True))
-        print(f"{name}: {seconds:.1f} s ({busy:.1f} s of CPU), {megabytes:.0f} MB", flush=True)
-        missed += [name] * (not options.limits and (seconds > MOST_SECONDS or megabytes > MOST_MEGABYTES))
-    if not options.limits:
-        pairs = [(plan(CASES[USUAL]), run("-c", "import torch")) for _ in range(options.repeats)]
-        wall, busy = (statistics.median(ours[at] / theirs[at] for ours, theirs in pairs) for at in (0, 1))
-        print(f"{USUAL} takes {wall:.2f} times as long as importing torch ({busy:.2f} times the CPU)")
-        missed += ["the ratio to importing torch"] * (wall > MOST_TORCH_IMPORTS)
-    if missed:
+    options = parser.parse_args()
+    if options.limits:
+        for name, keys in LIMITS.items():
+            report(name, keys, 1)
+    elif missed := (comparisons_missed if options.comparisons else usual_cases_missed)(options.repeats):
         sys.exit(f"Over the target: {'; '.join(missed)}.")
 
 

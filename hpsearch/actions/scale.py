@@ -15,6 +15,7 @@ from hpsearch.core.money import amount, unit_of
 from hpsearch.core.trial import Source
 from hpsearch.core.units import in_gib
 from hpsearch.plan.advice import cause_of_no_fit, why_nothing_fits
+from hpsearch.plan.base import without_collection
 from hpsearch.report.conclusion import Conclusion
 from hpsearch.report.csvfile import write_table
 from hpsearch.report.search import show_job, show_warnings
@@ -32,12 +33,15 @@ PRICED_COLUMNS = ("Cost", "Cost Low", "Cost High", "Search Cost")
 
 def run(requests: dict[str, Request]) -> Conclusion:
     """There is a request for each card. All use the model and the global batch of the first, so that they compare."""
-    first, options = next(iter(requests.values())), list(_options(requests))
+    with without_collection():
+        options = list(_options(requests))
+        rows = [_cells(option) for option in options]
+    first = next(iter(requests.values()))
     view = replace(first.training.view(first.deployment), cards=tuple(requests))
     notes = list(dict.fromkeys(note for request in requests.values() for note in request.deployment.notes))
     show_job(view, notes)
     columns = (*SCALING_COLUMNS, *COMPARISON_COLUMNS, *PRICED_COLUMNS * any(option.price for option in options))
-    folder, rows = first.training.folder(first.folder), [_cells(option) for option in options]
+    folder = first.training.folder(first.folder)
     with folder.locked():
         if earlier := folder.claim([folder.root / FILE], _fingerprint(options)):
             say(f"Moved an earlier comparison to {earlier}.")
@@ -65,10 +69,14 @@ def _options(requests: dict[str, Request]) -> Iterator[Option]:
     first = next(iter(requests.values())).job
     jobs = {card: with_own_rates(one.job, one.calibration, launcher=None) for card, one in requests.items()}
     pairs = [(card, nodes) for card, request in requests.items() for nodes in request.training.node_counts]
+    previous = None
     for card, nodes in with_progress(pairs, "Planning each card and node count"):
         job = replace(jobs[card], model=first.model, global_batch_size=first.global_batch_size).on_nodes(nodes)
         training = requests[card].training
         training = replace(training, job=job, space=replace(training.space, baseline=None))
+        if previous:
+            training.plan.cost.reuse(previous.plan.cost)
+        previous = training
         yield Option(card, requests[card], training, training.planned_winner())
 
 

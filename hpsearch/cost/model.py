@@ -1,6 +1,7 @@
 """The cost model: the time and memory of any layout of one job, on one trainer."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cache, cached_property, lru_cache
 from operator import attrgetter
 from typing import Any
@@ -30,6 +31,12 @@ def timing_key(layout: Layout) -> tuple[int, int, int]:
     return layout.tp, layout.mbs, layout.ep
 
 
+def _seen_by_a_slice(job: Job) -> tuple[Job, int, bool]:
+    """A slice's cost does not depend on the batch, and on the node count only through the scale-up domain."""
+    hardware = job.hardware
+    return replace(job.on_nodes(1), global_batch_size=1), hardware.domain, hardware.world_size > hardware.domain
+
+
 class CostModel:
     """Estimates layouts, which must already have passed the planner's rules."""
 
@@ -47,6 +54,13 @@ class CostModel:
 
     def with_timings(self, timings: Timings) -> "CostModel":
         return CostModel(self.job, self.profile, timings)
+
+    def reuse(self, other: "CostModel") -> None:
+        """Shares the other model's cached pieces and stages, if they are the same for this job."""
+        ours, theirs = ((type(one), one.profile, one._timings, _seen_by_a_slice(one.job)) for one in (self, other))
+        if ours == theirs:
+            self._pieces_by_slice, self._untuned = other._pieces_by_slice, other._untuned
+            self._stages_by_cut = other._stages_by_cut
 
     @cached_property
     def as_in_trials(self) -> "CostModel":

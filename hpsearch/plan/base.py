@@ -79,7 +79,7 @@ class Plan(ABC):
             cost = self.objective.cost(row.layout, row.estimate.step_time) if row.estimate else 0
             return _ORDER.index(row.status), cost
 
-        with _without_collection():
+        with without_collection():
             return sorted(self._rows(), key=place)
 
     @property
@@ -95,7 +95,7 @@ class Plan(ABC):
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
+def without_collection() -> Iterator[None]:
     """Pauses garbage collection. A plan keeps nearly all its objects, so collecting wastes a sixth of its time."""
     with ExitStack() as later:
         if gc.isenabled():

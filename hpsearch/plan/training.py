@@ -51,7 +51,9 @@ class TrainingPlan(Plan):
         def cost_of(other: Job, profile: Profile) -> CostModel:
             return self.cost if other is self.job else self._cost_model(other, profile)  # reuse its cached estimates
 
-        return TrainingPlan(job or self.job, self.profile, space or self.space, cost_of)
+        plan = TrainingPlan(job or self.job, self.profile, space or self.space, cost_of)
+        plan.cost.reuse(self.cost)
+        return plan
 
     @cached_property
     def is_pruned(self) -> bool:
