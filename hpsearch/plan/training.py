@@ -46,12 +46,10 @@ class TrainingPlan(Plan):
         self._tunings = Tunings(job, space, self.cost)
         self._search = BranchAndBound(self._tree, self._tunings, self._bounds)
         self._counts: dict[object, Sequence[int]] = {}
+        self._best: dict[float, Layout | None] = {}
 
     def varied(self, job: Job | None = None, space: Space | None = None) -> "TrainingPlan":
-        def cost_of(other: Job, profile: Profile) -> CostModel:
-            return self.cost if other is self.job else self._cost_model(other, profile)  # reuse its cached estimates
-
-        plan = TrainingPlan(job or self.job, self.profile, space or self.space, cost_of)
+        plan = TrainingPlan(job or self.job, self.profile, space or self.space, self._cost_model)
         plan.cost.reuse(self.cost)
         return plan
 
@@ -79,7 +77,9 @@ class TrainingPlan(Plan):
 
     def best(self, within: float = math.inf) -> Layout | None:
         """The first layout of `fitting`, if its step takes at most `within` seconds. The others are not estimated."""
-        return next(self._fastest_of(None, self.memory_limit, within=within), None)
+        if within not in self._best:
+            self._best[within] = next(self._fastest_of(None, self.memory_limit, within=within), None)
+        return self._best[within]
 
     def fastest(
         self, fits: Fits | None = None, limit: float | None = None, among: Iterable[Layout] | None = None
