@@ -1,6 +1,7 @@
 """Describes a program for a launcher to run, and how that program ended."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,6 +42,12 @@ class Launch:
     later_imports: tuple[str, ...] = ()  # modules that `module` imports lazily, which are also imported before the fork
     environment: dict[str, str] = field(default_factory=dict)
     needs: tuple[Path, ...] = ()  # folders that a container must be able to see
+
+    @property
+    def label(self) -> str:
+        """What a queue shows of it. A rerun's folder, such as run2, lies in the one that is named after its layout."""
+        name = self.folder.name
+        return f"{self.folder.parent.name}_{name}" if re.fullmatch(r"run\d+", name) else name
 
     @property
     def processes(self) -> int:

@@ -40,8 +40,17 @@ def live_jobs():
     return slurm("squeue", "--noheader", "--format=%i").split()
 
 
+def slurms_file(name):
+    return (Path(os.environ["SLURM_CONF"]).parent / name).read_text()
+
+
 def daemon(name):
-    return int((Path(os.environ["SLURM_CONF"]).parent / f"{name}.pid").read_text())
+    return int(slurms_file(f"{name}.pid"))
+
+
+def completed_jobs():
+    """Each one's name and nodes, from Slurm's log. squeue forgets a job minutes after it ends."""
+    return re.findall(r" Name=(\S+) .* NodeList=(\S+) ", slurms_file("completed.log"))
 
 
 @contextmanager
@@ -73,13 +82,15 @@ def empty_folder_and_queue(tmp_path, monkeypatch):
 def test_the_built_in_engine_searches_tp_and_pp_across_both_nodes():
     space = train(gpus_per_node=2, global_batch_size=4, micro_batch_sizes=2, act_ckpt_layers=0, zero_stages=0)
     grids = train(tensor_parallel_sizes=2, pipeline_parallel_sizes=[1, 2], virtual_pipeline_sizes=1)
-    assert main(["hardware=cpu", "strategy=grid", *SLURM, *TOY, *space, *grids]) == 0
+    earlier = len(completed_jobs())
+    assert main(["hardware=cpu", "strategy=grid", *SLURM, *TOY, *space, *grids, *train(limit_search_runs=4)]) == 0
     assert {(row["TP"], row["PP"], row["DP"], row["Source"]) for row in ranked(2)} == {
         ("2", "2", "1", "measured"),
         ("2", "1", "2", "measured"),
     }
-    ours = slurm("squeue", "--noheader", "--states=all", "--format=%j %N").splitlines()
-    assert {line.split()[1] for line in ours if "2nodes_tp2_" in line} == {"n[1-2]"}  # Slurm forgets the older jobs.
+    assert sorted((name.rpartition("-")[0], nodes) for name, nodes in completed_jobs()[earlier:]) == sorted(
+        (f"hpsearch-{row['Config Name']}{rerun}", "n[1-2]") for row in ranked(2) for rerun in ("", "_run2")
+    )
 
 
 @pytest.mark.parametrize(("cap", "most"), [("null", "20.00"), (3, "5.000")])

@@ -132,7 +132,7 @@ class JobLauncher(Submitter):
         else:
             if name and (folder / STARTED_FILE).exists():  # the old job's files must not pass for a new job's
                 return str(name)  # `_follow` reports the job as lost, and the trial is repeated in an empty folder
-            name = manifests.name_of(self._pods.cluster.job_name_prefix, folder.name, secrets.token_hex(4))
+            name = manifests.name_of(self._pods.cluster.job_name_prefix, launch.label, secrets.token_hex(4))
             order = order_of(launch, self._pods.cluster, self._workdir, manifests.first_pod(name)) | {
                 "meets": launch.nodes > 1
             }

@@ -107,7 +107,7 @@ class JobLauncher(Submitter):
         return ending
 
     def _submit(self, launch: Launch) -> str:
-        label = re.sub(r"[^\w.-]", "_", launch.folder.name, flags=re.ASCII)
+        label = re.sub(r"[^\w.-]", "_", launch.label, flags=re.ASCII)
         name = f"{self._cluster.job_name_prefix}{label}-{secrets.token_hex(4)}"
         write_trial_scripts(self._cluster, launch, name)
 
