@@ -175,7 +175,8 @@ def test_a_few_failed_requests_keep_a_deployment_out_of_the_ranking(answer, word
 )
 def test_a_server_that_never_becomes_healthy_fails_its_trial(body, status):
     Path("serve.sh").write_text(body)
-    assert run(f"{on_toy('bash serve.sh {port}')} concurrency=1 limit_search_runs=1 trials.stall_seconds=3") == 1
+    stall = f"trials.stall_seconds={3 if status == 'timeout' else 300}"
+    assert run(f"{on_toy('bash serve.sh {port}')} concurrency=1 limit_search_runs=1 {stall}") == 1
     assert read_rows(FAILED)[0]["Status"] == status
 
 

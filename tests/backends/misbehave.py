@@ -12,10 +12,11 @@ from hpsearch.core.protocol import HEARTBEAT_FILE
 def main(arguments):
     folder, rank, fault = Path(arguments[0]), int(os.environ["RANK"]), os.environ["FAULT"]
     child = subprocess.Popen(["sleep", "600"])
-    (folder / f"pids{rank}").write_text(f"{os.getpid()} {child.pid}")
     print("error: this line is harmless", flush=True)
+    (folder / f"pids{rank}").write_text(f"{os.getpid()} {child.pid}")
     while len(list(folder.glob("pids*"))) < int(os.environ["WORLD_SIZE"]):
         time.sleep(0.01)
+    (folder / HEARTBEAT_FILE).touch()  # the limits count from here, however long the start took
     if fault == "none":
         return 0
     if rank == 1 and fault == "exit":

@@ -53,11 +53,11 @@ def of_script(text, **more):
         ("exit", {}, ("failed", 1, 3)),
         ("kill", {}, ("failed", 1, -9)),
         ("hang", {"stall_seconds": 2}, ("stalled", 0, 0)),
-        ("slow", {"stall_seconds": 2, "max_seconds": 3}, ("timeout", 0, 0)),
+        ("slow", {"stall_seconds": 4, "max_seconds": 6}, ("timeout", 0, 0)),
     ],
 )
 def test_each_ending_is_told_apart_and_leaves_no_process(name, keys, tmp_path, fault, limits, expected):
-    limits = {"max_seconds": 60, "stall_seconds": 60} | limits
+    limits = {"max_seconds": 60, "stall_seconds": 60, "startup_seconds": 120} | limits
     launch = Launch(
         module="tests.backends.misbehave",
         folder=tmp_path,

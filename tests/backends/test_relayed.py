@@ -316,7 +316,8 @@ def test_a_production_job_that_fails_on_one_host_leaves_no_worker_on_any(keys):
 
 
 @ON_KUBERNETES
-def test_the_documented_permissions_are_enough_and_delay_no_trial(keys, namespace):
+def test_the_documented_permissions_are_enough_and_delay_no_trial(keys, namespace, monkeypatch):
+    monkeypatch.setattr(jobs, "_DELETING_SECONDS", 600)  # only a wait that runs out can take this long
     verbs = {"jobs.batch,services,configmaps": "create,get,delete", "pods,events": "get,list", "pods/log": "get"}
     for number, (kinds, allowed) in enumerate((verbs | {"secrets": "create,delete"}).items()):
         kubectl("create", "role", f"role{number}", f"--resource={kinds}", f"--verb={allowed}", "-n", namespace)

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.slurm
 ROOT = Path(__file__).parents[2]
 SLURM = ["cluster=slurm", "cluster.poll_seconds=0.3"]
 TOY = train(num_nodes=2, num_layers=2, hidden_size=32, vocab_size=128, seq_length=16, max_steps_per_run=30)
+STALL = "trials.stall_seconds=10"  # a healthy job must print within this, and srun is slow on a busy machine
 # Its first attempt prints slow steps and waits to be disturbed.
 DISTURBED = f"""
 [ $NODE_RANK = 1 ] || exit 0
@@ -185,7 +186,7 @@ def test_our_variables_and_the_users_win_over_an_images(tmp_path, monkeypatch):
 
 def test_inside_an_allocation_trials_are_steps_and_a_hang_ends_only_its_own():
     body = f"echo $SLURM_JOB_ID >>jobs; if [ $HPSEARCH_MBS = 1 ]; then sleep 600; fi; {STEADY}; {STEADY}; sleep 600"
-    arguments = on_script(body, "trials.stall_seconds=4", nodes=2, mbs=(1, 2, 3))
+    arguments = on_script(body, STALL, nodes=2, mbs=(1, 2, 3))
     with controller(arguments, before=["salloc", "--nodes=2", "--exclusive"]) as process:
         assert "steps of this allocation" in finish(process)
     assert len(jobs := Path("jobs").read_text().split()) == 2 * 5 and len(set(jobs)) == 1
@@ -205,7 +206,7 @@ def test_faults_are_told_apart_and_only_those_of_unknown_cause_get_a_second_run(
         *) sleep 600;;
     esac
     """
-    limits = ["trials.stall_seconds=3", *train(max_minutes_per_run=0.1)]
+    limits = [STALL, *train(max_minutes_per_run=0.25)]
     assert main([*on_script(body, *limits, nodes=2, mbs=(6, 4, 3, 2)), *SLURM]) == 0
     assert main([*on_script(body, *limits, nodes=2, mbs=(6, 4, 3, 2, 1)), *SLURM]) == 0
     faults = {row["MBS"]: (row["Status"], row["Error Message"]) for row in failed(2)}

@@ -146,8 +146,8 @@ def test_a_network_fault_is_retried_and_any_other_crash_casts_doubt_on_row_1(cap
 
 
 def test_a_timeout_runs_again_once_it_has_more_time():
-    body = f"echo >>runs; sleep 0.5; {STEADY}"
-    for minutes, code, runs in ((0.002, 1, 1), (0.002, 1, 1), (1, 0, 3)):
+    body = f"echo >>runs; [ $(wc -l <runs) -gt 1 ] || sleep 600; {STEADY}"
+    for minutes, code, runs in ((0.05, 1, 1), (0.05, 1, 1), (1, 0, 3)):
         assert main(on_script(body, mbs=[1], max_minutes_per_run=minutes)) == code
         assert Path("runs").read_text() == "\n" * runs
 
