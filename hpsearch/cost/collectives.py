@@ -86,6 +86,7 @@ class Fabric:
     def _ranks_per_domain(self, ranks: int, stride: int) -> int:
         """How many members of a group share a domain. Groups that do not tile a domain straddle two."""
         gpus = self._domain.size
+        # `CostModel.reuse` relies on the network's size counting only through this comparison.
         if self._network.size <= gpus or gpus % (ranks * stride) == 0:
             return ranks
         return max(1, min(gpus // stride, math.ceil(ranks / 2)))

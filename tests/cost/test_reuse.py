@@ -23,11 +23,15 @@ JOBS = [
     job(MIXTRAL, nodes=2, card="a100", batch=240),
     job(MIXTRAL.reshaped(num_layers=16), nodes=2, card="h100", batch=240),
 ]
+LAYOUTS = [
+    *({"tp": 4}, {"tp": 2, "dp": 8, "ep": 8}, {"pp": 2}, {"tp": 2, "cp": 8}),
+    *({"tp": 4, "tp_overlap": True}, {"dp": 8, "ep": 8, "ep_overlap": True}),
+]
 
 
 def estimates(cost):
     layers = cost.job.model.total_layers
-    return [cost.estimate(layout(layers, **knobs)) for knobs in ({"tp": 4}, {"tp": 2, "dp": 8, "ep": 8}, {"pp": 2})]
+    return [cost.estimate(layout(layers, **knobs)) for knobs in LAYOUTS]
 
 
 def test_estimates_are_the_same_whichever_model_was_reused():
