@@ -411,7 +411,7 @@ sections:
       cluster.time_limit: >-
         A trial's Slurm job has this time limit. `auto` is `max_minutes_per_run` plus two minutes, and 20 more if a
         container must be pulled.
-      cluster.job_name_prefix: The name of each job starts with this text. A trial's job is then named after its layout.
+      cluster.job_name_prefix: The name of each job starts with this text. A trial's Config Name follows it, which on Kubernetes is cut short.
       cluster.max_jobs: >-
         Slurm or Kubernetes gets this many trials at a time, each on `num_nodes` nodes. With more, the search ends
         sooner but may run more trials.
