@@ -6,6 +6,7 @@ again, runs the command with that one change and no other.
 
 import re
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
@@ -20,6 +21,7 @@ Read = Callable[[str], Call]
 _Meaning = list[tuple[str, list[str]]]
 
 _OVERRIDE = re.compile(r"[+~]*[a-z][\w.]*=")  # a variable in front of a command is in capitals
+_OWN_DEFAULT = re.compile(r'\b(\w+)="?\$\{\1\b')  # as in TP=${TP:-8}
 
 
 class Syntax(NamedTuple):
@@ -92,6 +94,12 @@ def with_export(text: str, calls: Sequence[Call], before: Call, name: str, value
     while text[:start].endswith("\\\n"):
         start = text.rfind("\n", 0, start - 1) + 1
     return f"{text[:start]}{_indent(text, start)}{line}\n{text[start:]}"
+
+
+def bypassed(text: str, edited: str) -> list[str]:
+    """The variables that the edited script no longer uses for an option, and still uses for something else."""
+    before, after = (Counter(re.findall(r"\$\{?(\w+)", _OWN_DEFAULT.sub("", one))) for one in (text, edited))
+    return [name for name in before - after if after[name]]
 
 
 def _changed(

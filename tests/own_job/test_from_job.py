@@ -1,6 +1,7 @@
 """from_job and from_log, as a user gives them."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -82,6 +83,20 @@ def test_the_model_the_cluster_and_the_layout_are_the_scripts(text, parameters, 
 )  # fmt: skip
 def test_the_baseline_has_the_users_own_stages(flags, stages):
     assert asked(ARRAYS.replace("--bf16", f"--bf16 {flags}")).workload.space.baseline.stage_layers == stages
+
+
+@pytest.mark.parametrize(("folder", "is_kept"), [("run", False), ("run_tp${TP}", True)])
+def test_a_variable_that_also_names_the_checkpoint_is_kept_and_the_user_is_told(folder, is_kept, capsys):
+    script = (
+        "TP=${TP:-8}\nLAYERS=${LAYERS:-2}\ntorchrun --nproc_per_node 8 pretrain_gpt.py --num-layers 24 --bf16 "
+        "--hidden-size 2048 --num-attention-heads 16 --seq-length 2048 --max-position-embeddings 2048 "
+        "--vocab-size 32000 --global-batch-size 64 --micro-batch-size 1 --tensor-model-parallel-size $TP "
+        f"--recompute-granularity full --recompute-method block --recompute-num-layers $LAYERS --load {folder}\n"
+    )
+    search(script, "hardware=h100", "num_nodes=1", "tp=1", "pp=1", "cp=1", "mbs=1", "ckpt=0")
+    edited = (OUT / "launch/job.sh").read_text()
+    assert ("TP=${TP:-8}" in edited) == is_kept and "$LAYERS" not in edited
+    assert re.findall("Leave (.*) unchanged", capsys.readouterr().out) == ["TP"] * is_kept
 
 
 @pytest.mark.parametrize("style", ALL)

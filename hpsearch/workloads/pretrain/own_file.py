@@ -16,6 +16,7 @@ from hpsearch.core.secrets import find_secret, secret_values
 from hpsearch.report.conclusion import Step
 from hpsearch.report.folder import ResultsFolder
 from hpsearch.report.terminal import say
+from hpsearch.shell.edit import bypassed
 from hpsearch.trainers.base import Trainer
 from hpsearch.trainers.own_job import OwnJob
 from hpsearch.trainers.script import Script, Shell
@@ -60,6 +61,8 @@ def write_own_file(
         ]
         say(f"To get the winner, change {f'these lines of {path}' if own.has_file else 'these settings'}:")
         say("\n".join(f"  {line[0]} {line[1:].strip()}" for line in lines if not find_secret(line, secrets)))
+        if own.script and path == own.path and (kept := bypassed(own.texts[path], in_place[path])):
+            say(f"Leave {' and '.join(kept)} unchanged: your script has other uses for {'them' if kept[1:] else 'it'}.")
     for note in launch.notes:
         say(note)
     warnings = [*launch.warnings, *(own.warnings(baseline, run) if baseline else ())]
