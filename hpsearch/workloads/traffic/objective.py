@@ -68,5 +68,5 @@ def service_of(result: Result) -> Service:
 def in_words(layout: Layout) -> str:
     """Describes a replica's parallelism, for messages."""
     degrees = {"TP": layout.tp, "PP": layout.pp, "data-parallel attention": layout.dp}
-    split = " x ".join(f"{name} {size}" for name, size in degrees.items() if size > 1) or "TP 1"
+    split = " x ".join(f"{name} {size}" for name, size in degrees.items() if size > 1 or name == "TP")
     return split + f" with EP {layout.ep}" * (layout.ep > 1)
