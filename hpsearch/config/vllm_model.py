@@ -27,18 +27,26 @@ _MOST_POSITIONS, _MOST_MEGABYTES = 2**40, 10
 def vllm_model(settings: Settings, trained: Model, length: int, notes: list[str]) -> VllmModel:
     """`length` is the number of tokens in the longest request."""
     train, run = settings.search_config.train_settings, settings.search_config.inference_settings.run
-    source, longest = run.vllm_model or train.hf_config, trained.max_positions or trained.seq_length
-    config = config_of(source)
-    positions = _stated_positions(config) if config and not vllm.changes_config(run.vllm_args) else None
+    config = config_of(run.vllm_model or train.hf_config)
+    stating = config or config_of(train.hf_config)
+    if run.vllm_model and not config:
+        weights = f"stored as {train.hf_config} says" if stating else "unquantised"
+        notes.append(
+            f"The config.json of vllm_model={run.vllm_model} cannot be read here, so its context length is unknown, "
+            f"and its weights are taken to be {weights}."
+        )
+    stated = _stated_positions(stating) if stating else None
+    longest = max(stated or 0, trained.max_positions or trained.seq_length)
+    positions = stated if config and not vllm.changes_config(run.vllm_args) else None
     if positions is None and not trained.num_decoder_layers and length > longest:
         if trained.embedding.positions:  # a learned table is part of the shape
             positions = longest
         else:
+            fix = "" if stating else " To have that checked, give that file as model=PATH."
             notes.append(
-                f"Warning: a request has {length:,} tokens, and this model is known to have only "
-                f"{longest:,} positions. vLLM will not start unless the config.json that it is given allows them all."
+                f"Warning: a request has {length:,} tokens, and hpsearch cannot tell whether this model admits more "
+                f"than {longest:,}. vLLM will not start unless the checkpoint's config.json allows them all.{fix}"
             )
-    stating = config or config_of(train.hf_config)
     return VllmModel(
         name=run.vllm_model or _folder_of(train),
         arguments=run.vllm_args,

@@ -259,6 +259,7 @@ def test_the_page_and_the_script_say_that_a_ranking_is_unfinished_and_go_with_it
 
 LONG = [*ONLY, "hardware=a100", *train(logs=FOLDER), *infer(input_len=4096, output_len=256, batch_sizes=1)]
 TOO_LONG = "the model has 4,096 positions and input_len + output_len is 4,352"
+UNSURE = "cannot tell whether this model admits more than 4,096"
 
 
 def with_positions(positions, folder="model", **more):
@@ -286,4 +287,17 @@ def test_a_presets_position_table_is_a_limit_and_its_rotary_length_only_a_warnin
     assert main([*LONG, "search_config=gpt3/5b", *train(seq_length=4096)]) == 0
     assert TOO_LONG in capsys.readouterr().out and not (LAUNCH / "vllm.sh").exists()
     assert main([*LONG, "search_config=llama/2_7b"]) == 0
-    assert "only 4,096 positions" in capsys.readouterr().out and "4,096 positions" in (LAUNCH / "vllm.sh").read_text()
+    output = capsys.readouterr().out
+    assert UNSURE in output and "model=PATH" in output and "4,096" in (LAUNCH / "vllm.sh").read_text()
+
+
+@pytest.mark.parametrize("traffic", [[], ["concurrency=2", "run.tp=1", "run.pp=1"]])
+@pytest.mark.parametrize(("positions", "warns"), [(32768, False), (4096, True)])
+def test_a_checkpoint_that_cannot_be_read_is_named_and_the_given_config_says_when_to_warn(
+    traffic, positions, warns, capsys
+):
+    arguments = [*LONG, *traffic, "search_config=hf/auto", *train(hf_config=with_positions(positions), seq_length=1024)]
+    assert main([*arguments, *infer(vllm_model="/only/on/the/nodes")]) == 0
+    output = capsys.readouterr().out
+    assert "vllm_model=/only/on/the/nodes cannot be read here" in output
+    assert (UNSURE in output) == ("cannot tell whether" in output) == warns and (LAUNCH / "vllm.sh").exists()
