@@ -48,6 +48,11 @@ class Option:
         return self.days[0] <= self.training.max_days
 
     @property
+    def may_be_late(self) -> bool:
+        """It is predicted to finish in time, but its interval reaches past the deadline."""
+        return self.is_in_time and self.days[2] > self.training.max_days
+
+    @property
     def price(self) -> float | None:
         return self.request.deployment.price
 
@@ -77,7 +82,9 @@ def conclude_comparison(options: Sequence[Option], notes: Sequence[str]) -> Conc
         else f"The fastest is {fastest}, which {_takes(fastest)}."
     ]
     order = f"{'cheapest' if chosen.price else 'smallest'} that meets the deadline" if chosen.is_in_time else "fastest"
-    gains += [f"The next {order} is {other}, which {_takes(other)}." for other in others[:1] if other is not fastest]
+    if others and (second := others[0]) is not fastest:
+        caution = ", though its interval reaches past the deadline" * second.may_be_late
+        gains.append(f"The next {order} is {second}, which {_takes(second)}{caution}.")
     margins = dict.fromkeys(one.training.view(one.request.deployment).margin for one in (chosen, fastest))
     confidence = [
         f"{view.nothing_was_run} The ranges are 80% intervals.",
@@ -90,7 +97,7 @@ def conclude_comparison(options: Sequence[Option], notes: Sequence[str]) -> Conc
         max(margins, key=len),
     ]
     warnings = [*_advice(sorted(options, key=lambda one: one is not chosen)), *warnings_in(notes)]
-    if chosen.is_in_time and chosen.days[2] > chosen.training.max_days:
+    if chosen.may_be_late:
         warnings.insert(0, _may_be_late(chosen, others))
     deployment = chosen.request.deployment
     instead = chosen.training.another_trainer(replace(deployment, arguments=("action=plan", *deployment.arguments)))

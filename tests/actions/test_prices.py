@@ -95,6 +95,14 @@ def test_a_comparison_that_misses_its_deadline_leads_to_one_that_meets_it(said):
     assert {row["Hardware"] for row in read_rows(Path("out/scaling.csv"))} == {"a100", "h100"}
 
 
+def test_a_second_option_that_may_be_late_is_not_offered_as_safe(said):
+    said(job := f"{JOB} hardware=[h100,b200] num_nodes=4 prices.h100=2 prices.b200=1")
+    (days,) = (float(row["Days to Train"]) for row in read_rows(Path("out/scaling.csv")) if row["Hardware"] == "h100")
+    caution = "though its interval reaches past the deadline"
+    assert caution in said(f"{job} max_training_days={1.02 * days}")
+    assert caution not in said(f"{job} max_training_days={1.5 * days}")
+
+
 def test_a_winner_that_may_be_late_comes_with_an_option_that_is_safe(said):
     said(job := f"{JOB} hardware=h100 num_nodes=[2,4]")
     days = float(read_rows(Path("out/scaling.csv"))[0]["Days to Train"])
