@@ -2,13 +2,11 @@
 
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 
 from hpsearch.backends.registry import USUAL_BACKEND
 from hpsearch.config.request import Request
-from hpsearch.config.short_keys import full_key
-from hpsearch.core.errors import InputError
+from hpsearch.config.short_keys import shortened
 from hpsearch.core.result import Ranking
 from hpsearch.core.trial import Source
 from hpsearch.report.conclusion import Conclusion, Step, as_warnings
@@ -62,16 +60,4 @@ def after_a_search(request: Request, ranking: Ranking, is_finished: bool, advise
 
 def with_short_keys(step: Step) -> Step:
     """Spells the keys of an hpsearch command as a user would type them."""
-    if not step.command:
-        return step
-    arguments = (argument.partition("=") for argument in shlex.split(step.command))
-    return replace(step, command=shlex.join(_shortest(key) + equals + value for key, equals, value in arguments))
-
-
-def _shortest(key: str) -> str:
-    parts = key.split(".")
-    for start in range(len(parts) - 1, 0, -1) if key.startswith("search_config.") else ():
-        with suppress(InputError):  # the name is ambiguous
-            if full_key(name := ".".join(parts[start:])) == key:
-                return name
-    return key
+    return replace(step, command=shlex.join(shortened(shlex.split(step.command)))) if step.command else step

@@ -1,6 +1,8 @@
-"""Expands short keys, such as num_nodes, tp and model, to their full dotted keys."""
+"""Translates between short keys, such as num_nodes, tp and model, and their full dotted keys."""
 
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -54,6 +56,16 @@ def full_key(name: str) -> str:
     return meanings[0] if meanings else name
 
 
+def shortened(arguments: Sequence[str]) -> list[str]:
+    """Spells each argument's key as briefly as keeps its meaning."""
+    parts = (argument.partition("=") for argument in arguments)
+    short = [_shortest(key) + equals + value for key, equals, value in parts]
+    preset = f"search_config={_ANY_MODEL}"
+    if preset in short and any(one.startswith("hf_config=") for one in short):
+        return [re.sub("^hf_config=", "model=", one) for one in short if one != preset]
+    return short
+
+
 def training_only(keys: Collection[str], knobs: Iterable[Knob]) -> list[str]:
     """Warns about training knobs, such as tp, that were probably meant for the inference search."""
     twins = [knob.short for knob in knobs if knob.key and full_key(knob.short) != f"search_config.{knob.key}"]
@@ -62,6 +74,15 @@ def training_only(keys: Collection[str], knobs: Iterable[Knob]) -> list[str]:
         for short in twins
         if full_key(short) in keys
     ]
+
+
+def _shortest(key: str) -> str:
+    parts = key.split(".")
+    for start in range(len(parts) - 1, 0, -1) if key.startswith("search_config.") else ():
+        with suppress(InputError):  # the name is ambiguous
+            if full_key(name := ".".join(parts[start:])) == key:
+                return name
+    return key
 
 
 def _meanings(name: str) -> list[str]:

@@ -4,6 +4,7 @@ import pytest
 
 from hpsearch import api
 from hpsearch.config.compose import load_settings, parse_arguments
+from hpsearch.config.short_keys import shortened
 from hpsearch.core.errors import InputError
 from hpsearch.core.knobs import SEARCHED
 from tests.builders import request, train
@@ -47,6 +48,18 @@ def test_model_chooses_the_preset_for_any_model():
     expected = {"search_config": "hf/auto", f"{TRAIN}.hf_config": "Qwen/Qwen3-8B"}
     assert parse_arguments(["model=Qwen/Qwen3-8B"]).values == expected
     assert parse_arguments(["model=Qwen/Qwen3-8B", "search_config=hf/auto"]).values == expected
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        ["model=folder/hf_config=1", "num_nodes=2"],
+        ["search_config=hf/own", "hf_config=config.json"],
+        ["search_config=hf/auto", "from_job=job.sh"],
+    ],
+)
+def test_a_suggested_command_is_spelled_as_it_was_typed(typed):
+    assert shortened(parse_arguments(typed).repeatable) == typed
 
 
 def test_a_short_key_counts_as_typed():
