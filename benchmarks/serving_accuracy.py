@@ -254,6 +254,8 @@ def main() -> None:
     parser.add_argument("--write", action="store_true")
     folder = (arguments := parser.parse_args()).folder
     runs, flagged = read_runs(folder)
+    if not runs:
+        parser.error(f"There are no runs in {folder / 'serving'}. Give the folder that holds serving/.")
     counts = Counter(run.is_suspected for run in runs if run.is_scored)
     print(
         f"{counts[False]:,} rows, beside {flagged} flagged ones and {counts[True]} suspected of speculative decoding."
