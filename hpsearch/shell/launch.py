@@ -1,5 +1,6 @@
 """What a launch script says about its job: the nodes that it asks for, its set-up, and its trainer's command."""
 
+import math
 import os
 import re
 import shlex
@@ -18,6 +19,8 @@ from hpsearch.shell.words import Word, as_shell, is_known, text_of
 _LARGEST_SOURCED = 2**18
 _SHORT = {"N": "nodes", "p": "partition", "A": "account", "q": "qos", "C": "constraint", "t": "time", "n": "ntasks"}
 _SHORT |= {"G": "gpus"}
+_ALIASES = {"tasks-per-node": "ntasks-per-node"}
+_NEEDED_ARGUMENT = re.compile(r"'[^']*'|\$\{?([1-9])(?!:?[-+=])")  # in single quotes, it is another program's
 _SWITCHES_OF_SRUN = re.compile(
     r"-[luvkKQ]+|--(label|unbuffered|exclusive|overlap|exact|pty|kill-on-bad-exit|no-.*|verbose"
     r"|container-(writable|mount-home|remap-root|entrypoint|readonly))"
@@ -115,10 +118,18 @@ class LaunchScript:
             gpus = (_whole(options.get("num-processes")) or 0) // (nodes or 1) or gpus
         else:  # without a launcher, each Slurm task is a rank
             asked = self.header | self.srun
-            tasks = _whole(asked.get("ntasks"))
-            gpus = (tasks and tasks // (nodes or 1)) or _whole(asked.get("ntasks-per-node")) or gpus
+            tasks, stated_gpus = _whole(asked.get("ntasks")), _gpus_per_node(asked)
+            nodes = nodes or (tasks and stated_gpus and math.ceil(tasks / stated_gpus))
+            gpus = (tasks and tasks // (nodes or self.nodes or 1)) or _whole(asked.get("ntasks-per-node")) or gpus
         gpus = _whole(options.get("nproc-per-node") or options.get("num-gpus")) or gpus
         return (int(nodes) if nodes else None), gpus
+
+    @property
+    def needed_arguments(self) -> list[str]:
+        """Its own arguments that it uses and has no default for, such as $1."""
+        unknown = (char for call in self.calls for word in call.words for char in word if not char.is_known)
+        found = {number for char in unknown for number in _NEEDED_ARGUMENT.findall(f"{char.text} {char.basis}")}
+        return [f"${number}" for number in sorted(found) if number]
 
     @property
     def starts_ranks(self) -> bool:
@@ -170,12 +181,30 @@ class LaunchScript:
         return self.text.count("\n", 0, offset) + 1
 
     def _asked_for(self, options: dict[str, str]) -> tuple[int | None, int | None]:
-        nodes, tasks = _whole(options.get("nodes")), _whole(options.get("ntasks-per-node"))
-        gres = next((one for one in options.get("gres", "").split(",") if one.startswith("gpu")), "")
-        each = _whole((options.get("gpus-per-node") or gres).rpartition(":")[2])
-        of_a_task, in_all = (_whole(options.get(name, "").rpartition(":")[2]) for name in ("gpus-per-task", "gpus"))
-        each = each or (of_a_task and of_a_task * (tasks or 1)) or (in_all and in_all // (nodes or 1))
+        # srun's options may be for fewer tasks than the job's, so the job's own totals come first.
+        nodes = _count(options, "nodes") or _nodes_for_totals(self.header) or _nodes_for_totals(options)
+        of_a_task, in_all, all_tasks = (_count(options, name) for name in ("gpus-per-task", "gpus", "ntasks"))
+        tasks, known = _count(options, "ntasks-per-node"), nodes or self.nodes
+        by_tasks = of_a_task and of_a_task * (tasks or (all_tasks and known and all_tasks // known) or 1)
+        each = _gpus_per_node(options) or by_tasks or (in_all and in_all // (known or 1))
         return nodes, each or (tasks if tasks and tasks > 1 else None)
+
+
+def _nodes_for_totals(options: dict[str, str]) -> int | None:
+    """Without --nodes, Slurm takes as many as the tasks or the GPUs need."""
+    tasks = _count(options, "ntasks"), _count(options, "ntasks-per-node")
+    gpus = _count(options, "gpus"), _gpus_per_node(options)
+    return next((math.ceil(total / each) for total, each in (tasks, gpus) if total and each), None)
+
+
+def _gpus_per_node(options: dict[str, str]) -> int | None:
+    gres = next((one for one in options.get("gres", "").split(",") if one.startswith("gpu")), "")
+    return _count(options, "gpus-per-node") or _whole(gres.rpartition(":")[2])
+
+
+def _count(options: dict[str, str], name: str) -> int | None:
+    """A count may follow a type, as in h100:8."""
+    return _whole(options.get(name, "").rpartition(":")[2])
 
 
 def _slurm_options(words: Sequence[str]) -> tuple[dict[str, str], int]:
@@ -193,7 +222,7 @@ def _slurm_options(words: Sequence[str]) -> tuple[dict[str, str], int]:
         at += 1
         if not (value or _SWITCHES_OF_SRUN.fullmatch(word)) and at < len(words) and not words[at].startswith("-"):
             value, at = words[at], at + 1
-        options[name] = value
+        options[_ALIASES.get(name, name)] = value
     return options, at
 
 

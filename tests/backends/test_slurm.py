@@ -124,6 +124,31 @@ def test_the_example_is_searched_and_its_winner_trains_from_the_sbatch_file_with
     assert "A later search has replaced command.sh" in Path("replaced.log").read_text()
 
 
+@pytest.mark.parametrize(
+    ("asked", "keys"),
+    [
+        ("--gres=gpu:2", ["num_nodes=2"]),
+        ("--nodes=1-2 --gres=gpu:2", ["num_nodes=2"]),
+        ("--ntasks=4 --ntasks-per-node=2", []),
+        ("--ntasks=4 --gres=gpu:2", []),
+        ("--nodes=2 --tasks-per-node=2", []),
+        ("--gpus=4 --gpus-per-node=2", []),
+    ],
+)
+def test_a_users_script_is_launched_on_the_nodes_that_it_was_searched_for(asked, keys, capsys):
+    Path("pretrain_gpt.py").write_text("import os\nprint(os.environ['SLURM_JOB_NUM_NODES'], file=open('nodes', 'a'))")
+    Path("job.sh").write_text(
+        f"#!/bin/bash\n#SBATCH {asked} --wait\nsrun {sys.executable} pretrain_gpt.py --num-layers 2 --hidden-size 64 "
+        "--num-attention-heads 2 --seq-length 32 --max-position-embeddings 32 --vocab-size 256 --bf16 "
+        "--global-batch-size 64 --micro-batch-size 1\n"
+    )
+    assert main(["from_job=job.sh", "hardware=h100", "logs=out", "mbs=16", *keys]) == 0
+    output = capsys.readouterr().out
+    assert "on 2 nodes of 2 x H100" in output
+    subprocess.run(re.search(r"(?m)^Launch .*\n +(.*)", output)[1], shell=True, check=True)
+    assert set(Path("nodes").read_text().split()) == {"2"}
+
+
 def test_megatron_is_found_in_the_clone_from_which_its_job_is_submitted():
     assert main(["search_config=llama/tiny", "hardware=cpu", "gpus_per_node=1", "engine=megatron", "logs=out"]) == 0
     script = Path("out/final_result/launch/train.sbatch").absolute()

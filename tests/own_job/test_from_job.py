@@ -164,6 +164,22 @@ def test_keys_win_and_the_script_then_asks_for_those_nodes():
     assert asked(ARRAYS.replace("#SBATCH -N 16\n", ""), "num_nodes=8").job.global_batch_size == 256
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (ARRAYS, "Launch This starts a copy of your script that has the changes: sbatch out/"),
+        (ARRAYS.replace("#SBATCH -N 16\n", ""), "changes: sbatch --nodes=16 out/"),
+        (ARRAYS.replace("-N 16", "-N 8-16"), "changes: sbatch --nodes=16 out/"),
+        (ARRAYS.replace("my data", "$1").replace("checkpoints", "$2"), "uses $1 and $2, so add its arguments"),
+        (STRINGS, "Run the command on 16 nodes"),
+    ],
+    ids=["whole", "no nodes", "a range of nodes", "arguments", "not for Slurm"],
+)
+def test_the_launch_command_has_or_names_what_the_script_leaves_to_it(text, words, capsys):
+    search(text, "num_nodes=16", "tp=8", "pp=4", "cp=1", "mbs=2")
+    assert words in said(capsys)
+
+
 def test_a_script_as_windows_saves_it_gives_the_same_ranking():
     assert search(EVALUATED.replace("\n", "\r\n").encode("utf-8-sig"), "mbs=2") == search(EVALUATED, "mbs=2")
 

@@ -1,5 +1,6 @@
 """Reading and editing scripts, against what bash does with them."""
 
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,6 +12,7 @@ from hpsearch.config.own_job.megatron import MegatronJob
 from hpsearch.core.errors import InputError
 from hpsearch.shell.edit import with_export, with_options
 from hpsearch.shell.launch import LaunchScript
+from hpsearch.shell.resizing import on_nodes
 from hpsearch.shell.words import is_known, text_of
 from hpsearch.trainers.merging import option_texts
 from tests.own_job.scripts import ALL, ARRAYS, arguments_in_bash
@@ -182,3 +184,63 @@ def test_the_set_up_gives_a_trial_the_trainers_own_surroundings(lines, set_up, t
 @pytest.mark.parametrize("start", ["srun $(cat options) -l {} 1", "until srun -N 2 {} 1; do sleep 1; done"])
 def test_the_command_is_found_behind_srun(start):
     assert " ".join(map(text_of, script(start.format(TRAINS) + "\n").command)) == f"{TRAINS} 1"
+
+
+@pytest.mark.parametrize(
+    ("lines", "needed"),
+    [
+        ("DATA=$1; OUT=${3:?a folder}", ["$1", "$3"]),
+        ('DATA=$(realpath "$2")', ["$2"]),
+        ("ROOT=$1; DATA=$(find $ROOT)", ["$1"]),
+        ("DATA=${1%/}", ["$1"]),
+        ('cd "$1"', ["$1"]),
+        ("DATA=${1:-web}; OUT=$(find ${2:-.})", []),
+        ("DATA=$(hostname -I | awk '{print $1}')", []),
+        ('name() { DATA=$1; }; name web; OUT="$@"', []),
+    ],
+)
+def test_the_arguments_that_a_script_needs_are_those_without_a_default(lines, needed):
+    assert script(f"{lines}\n{TRAINS} 1 --data-path $DATA --save $OUT\n").needed_arguments == needed
+
+
+@pytest.mark.parametrize(
+    ("asked", "start", "size"),
+    [
+        ("--ntasks=32 --ntasks-per-node=8", "srun python", (4, 8)),
+        ("-n 32 --ntasks-per-node=8 --gres=gpu:8", "srun --ntasks-per-node=1 torchrun", (4, 8)),
+        ("--ntasks=32 --gres=gpu:8", "srun python", (4, 8)),
+        ("-N 4 --tasks-per-node=8", "srun python", (4, 8)),
+        ("--gpus=h100:32 --gpus-per-node=h100:8", "srun torchrun", (4, 8)),
+        ("-N 4 -n 16 --gpus-per-task=2", "srun torchrun", (4, 8)),
+        ("--exclusive", "srun -n 32 --ntasks-per-node 8 python", (4, 8)),
+    ],
+)
+def test_a_jobs_size_may_be_given_in_total(asked, start, size):
+    assert script(f"#SBATCH {asked}\n{start} pretrain_gpt.py --micro-batch-size 1\n").nodes_and_gpus == size
+
+
+@pytest.mark.parametrize("asked", ["--ntasks=32", "--gpus=32"])
+def test_a_total_is_shared_among_the_nodes_that_sbatch_is_given(asked):
+    found = script(f"#SBATCH {asked}\nsrun python pretrain_gpt.py --micro-batch-size 1\n")
+    assert replace(found, nodes=4).nodes_and_gpus == (None, 8)
+
+
+@pytest.mark.parametrize(
+    ("asked", "start", "follows"),
+    [
+        ("--gpus=32", "srun torchrun --nproc-per-node 8", False),
+        ("--ntasks=4", "srun torchrun", False),
+        ("", "srun --nodes=4 torchrun --nnodes $SLURM_NNODES", False),
+        ("", "mpirun -np 32 python", False),
+        ("", "srun --nodes=$SLURM_NNODES --ntasks=$SLURM_NNODES torchrun", True),
+        ("", "mpirun -np $((8 * SLURM_NNODES)) python", True),
+    ],
+)
+def test_a_script_is_resized_only_if_all_of_its_counts_follow(asked, start, follows):
+    text = f"#SBATCH --nodes=4 --gres=gpu:8 {asked}\n{start} pretrain_gpt.py --micro-batch-size 1\n"
+    assert on_nodes(script(text), 4, 8).text == text
+    if follows:
+        assert on_nodes(script(text), 6, 8).text == text.replace("--nodes=4", "--nodes=6")
+    else:
+        with pytest.raises(InputError, match="different number of nodes"):
+            on_nodes(script(text), 6, 8)

@@ -17,6 +17,7 @@ from hpsearch.report.conclusion import Step
 from hpsearch.report.folder import ResultsFolder
 from hpsearch.report.terminal import say
 from hpsearch.shell.edit import bypassed
+from hpsearch.shell.launch import LaunchScript
 from hpsearch.trainers.base import Trainer
 from hpsearch.trainers.own_job import OwnJob
 from hpsearch.trainers.script import Script, Shell
@@ -66,7 +67,7 @@ def write_own_file(
     for note in launch.notes:
         say(note)
     warnings = [*launch.warnings, *(own.warnings(baseline, run) if baseline else ())]
-    step = _how_to_launch(own, changed, folder, is_private) if changed else Step(_AS_IT_IS)
+    step = _how_to_launch(own, job.hardware.num_nodes, changed, folder, is_private) if changed else Step(_AS_IT_IS)
     variables = _variables(own, launch, is_changed=winner != baseline)
     return Instructions(replace(step, purpose=" ".join([*variables, step.purpose])), warnings)
 
@@ -78,7 +79,7 @@ def _variables(own: OwnJob, launch: Script, is_changed: bool) -> list[str]:
     return [f"First set these variables on every node: {stated}."] * bool(stated and is_changed and not own.script)
 
 
-def _how_to_launch(own: OwnJob, changed: Sequence[Path], folder: ResultsFolder, is_private: bool) -> Step:
+def _how_to_launch(own: OwnJob, nodes: int, changed: Sequence[Path], folder: ResultsFolder, is_private: bool) -> Step:
     diff, text, copy = str(folder.launch / DIFF_FILE), own.texts[own.path], folder.launch / own.path.name
     if not own.has_file:
         return Step(f"Start your job with the changed settings, which are also in {diff}.")
@@ -88,11 +89,23 @@ def _how_to_launch(own: OwnJob, changed: Sequence[Path], folder: ResultsFolder, 
         return Step("Apply the changes with this command, and then start your job as before:", patch)
     if not own.script:
         return Step(f"Start your job as before, with {copy} in place of {own.path}.")
-    starter = "sbatch" if "#SBATCH" in text else "bash"
+    starter, needs = _starter(own.script, nodes)
     if in_place or "$0" in text or "BASH_SOURCE" in text:  # a copy would look for files beside itself
-        start = shlex.join([starter, str(own.path)])
-        return Step("This applies the changes to your script, and starts it:", f"{patch} && {start}")
-    return Step("This starts a copy of your script that has the changes:", shlex.join([starter, str(copy)]))
+        start = shlex.join([*starter, str(own.path)])
+        return Step(f"{needs}This applies the changes to your script, and starts it:", f"{patch} && {start}")
+    return Step(f"{needs}This starts a copy of your script that has the changes:", shlex.join([*starter, str(copy)]))
+
+
+def _starter(script: LaunchScript, nodes: int) -> tuple[list[str], str]:
+    """The program that starts the script, and sentences on what its user has to add."""
+    names = " and ".join(script.needed_arguments)
+    needs = f"Your script uses {names}, so add its arguments to the command below. " * bool(names)
+    if "#SBATCH" not in script.text:
+        return ["bash"], needs + f"Run the command on {nodes} nodes, in the way that you run your script. " * (
+            nodes > 1
+        )
+    has_nodes = nodes == 1 or script.header.get("nodes", "").isdecimal()  # without a count, sbatch gives one node
+    return ["sbatch", *[f"--nodes={nodes}"] * (not has_nodes)], needs
 
 
 def _diff(own: OwnJob, edited: Mapping[Path, str], context: int) -> str:
