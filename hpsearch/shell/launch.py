@@ -12,19 +12,13 @@ from pathlib import Path, PurePath
 
 from hpsearch.core.errors import InputError
 from hpsearch.core.secrets import is_secret
-from hpsearch.shell.edit import options_in
+from hpsearch.shell import slurm
+from hpsearch.shell.launcher import Launcher
 from hpsearch.shell.trace import Call, trace
 from hpsearch.shell.words import Word, as_shell, is_known, text_of
 
 _LARGEST_SOURCED = 2**18
-_SHORT = {"N": "nodes", "p": "partition", "A": "account", "q": "qos", "C": "constraint", "t": "time", "n": "ntasks"}
-_SHORT |= {"G": "gpus"}
-_ALIASES = {"tasks-per-node": "ntasks-per-node"}
 _NEEDED_ARGUMENT = re.compile(r"'[^']*'|\$\{?([1-9])(?!:?[-+=])")  # in single quotes, it is another program's
-_SWITCHES_OF_SRUN = re.compile(
-    r"-[luvkKQ]+|--(label|unbuffered|exclusive|overlap|exact|pty|kill-on-bad-exit|no-.*|verbose"
-    r"|container-(writable|mount-home|remap-root|entrypoint|readonly))"
-)
 _SET_UP = {"module", "ml", "conda", "mamba", "micromamba", "spack", "source", "."}
 _SET_UP |= {"export", "unset", "cd", "pushd", "popd", "ulimit"}
 _HARMFUL = {"rm", "rmdir", "mv", "kill", "pkill", "sbatch", "srun", "scancel", "scontrol", "mpirun", "torchrun"}
@@ -34,10 +28,7 @@ _ONLY_PRINT = ("echo", "printf", "eval", "cp", "cat", "test", "export")
 _NOT_FOR_TRIALS = re.compile(
     r"MASTER_.*|(LOCAL_|NODE_|GROUP_)?RANK|(LOCAL_)?WORLD_SIZE|SLURM_.*|(WANDB|MLFLOW|COMET)_.*"
 )
-_STARTS_RANKS = re.compile(
-    r"(^|/)(torchrun|deepspeed|accelerate|axolotl|trl|llamafactory-cli|lmf|torch\.distributed\.\w+)$"
-)
-_PROGRAMS = re.compile(r"(^|/)(python[\d.]*|torchrun|accelerate|deepspeed|(ba)?sh)$")
+_MPI = ("mpirun", "mpiexec")
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH")
 _PER_JOB = ("JOB_ID", "JOBID", "PROCID", "NODEID", "LOCALID", "JOB_NODELIST", "NODELIST", "JOB_NAME", "ARRAY_TASK_ID")
 
@@ -60,23 +51,23 @@ class LaunchScript:
                 words += shlex.split(line[len("#SBATCH") :], comments=True) if line.startswith("#SBATCH") else []
             except ValueError as error:
                 raise InputError(f"{self.path}, line {number}, cannot be read: {str(error).lower()}.") from None
-        return _slurm_options(words)[0]
+        return slurm.leading_options(words)[0]
 
     @cached_property
     def calls(self) -> list[Call]:
-        nodes, gpus = self._asked_for(self.header)
+        nodes, gpus = slurm.asked_for(self.header, {}, self.nodes)
         nodes = nodes or self.nodes
-        slurm = {
+        variables = {
             **dict.fromkeys(_PER_JOB),
             **dict.fromkeys(("NNODES", "JOB_NUM_NODES"), nodes),
             **dict.fromkeys(("GPUS_ON_NODE", "GPUS_PER_NODE"), gpus),
-            "NTASKS_PER_NODE": (each := _whole(self.header.get("ntasks-per-node"))),
-            "NTASKS": _whole(self.header.get("ntasks")) or (nodes and nodes * (each or 1)),
+            "NTASKS_PER_NODE": (each := slurm.count(self.header, "ntasks-per-node")),
+            "NTASKS": slurm.count(self.header, "ntasks") or (nodes and nodes * (each or 1)),
             "SUBMIT_DIR": Path.cwd(),
         }
         # A job inherits the submitting environment, but a module that it loads may change the search paths.
         inherited = {name: text for name, text in os.environ.items() if not name.startswith("SLURM_")}
-        given = {f"SLURM_{name}": str(value) if value else None for name, value in slurm.items()}
+        given = {f"SLURM_{name}": str(value) if value else None for name, value in variables.items()}
         environment = {**inherited, **dict.fromkeys(_SEARCH_PATHS), **given, "PWD": str(Path.cwd())}
         return trace(self.text, self.path, environment, _sourced)
 
@@ -94,35 +85,37 @@ class LaunchScript:
     @cached_property
     def srun(self) -> dict[str, str]:
         words = [text_of(word) for word in (*self.call.outer, *self.call.words)]
-        return _slurm_options(words[words.index("srun") + 1 :])[0] if "srun" in words else {}
+        return slurm.leading_options(words[words.index("srun") + 1 :])[0] if "srun" in words else {}
 
     @property
     def command(self) -> list[Word]:
         """The trainer's command, without srun and its options."""
         words, texts = list(self.call.words), self.call.texts
+        if mpi := next((text for text in texts if PurePath(text).name in _MPI), None):
+            raise InputError(
+                f"{self.path}, line {self.line_of(self.call.at)}, starts its trainer with {mpi}, which from_job cannot "
+                "read. Give it a copy of the script that uses torchrun or srun."
+            )
         if "srun" not in texts:
             return words
         at = texts.index("srun")
-        return words[:at] + words[at + 1 + _slurm_options(texts[at + 1 :])[1] :]
+        return words[:at] + words[at + 1 + slurm.leading_options(texts[at + 1 :])[1] :]
+
+    @cached_property
+    def launcher(self) -> Launcher:
+        return Launcher(self.call, self.exported)
 
     @property
     def nodes_and_gpus(self) -> tuple[int | None, int | None]:
         """The number of nodes, and of GPUs on each node."""
-        options = {name: "".join(map(text_of, words[1:2])) for name, words in options_in(self.call.words)}
-        nodes, gpus = self._asked_for(self.header | self.srun)
-        stated = next(filter(None, map(options.get, ("nnodes", "num-nodes", "num-machines"))), None)
-        nodes = _whole(stated) or ("standalone" in options or nodes)
-        if self.starts_ranks:
-            chosen = options.get("include") or options.get("gpu-ids") or self.exported("CUDA_VISIBLE_DEVICES") or ""
-            gpus = chosen.count(",") + 1 if re.fullmatch(r"(localhost:)?\d+(,\d+)*", chosen) else gpus
-            gpus = (_whole(options.get("num-processes")) or 0) // (nodes or 1) or gpus
-        else:  # without a launcher, each Slurm task is a rank
-            asked = self.header | self.srun
-            tasks, stated_gpus = _whole(asked.get("ntasks")), _gpus_per_node(asked)
-            nodes = nodes or (tasks and stated_gpus and math.ceil(tasks / stated_gpus))
-            gpus = (tasks and tasks // (nodes or self.nodes or 1)) or _whole(asked.get("ntasks-per-node")) or gpus
-        gpus = _whole(options.get("nproc-per-node") or options.get("num-gpus")) or gpus
-        return (int(nodes) if nodes else None), gpus
+        nodes, gpus = slurm.asked_for(self.header, self.srun, self.nodes)
+        nodes = self.launcher.nodes or nodes
+        if self.launcher.starts_ranks:
+            return nodes, self.launcher.gpus(nodes or self.nodes or 1) or gpus
+        asked = self.header | self.srun  # without a launcher, each Slurm task is a rank
+        tasks, stated = slurm.count(asked, "ntasks"), slurm.gpus_per_node(asked)
+        nodes = nodes or (tasks and stated and math.ceil(tasks / stated))
+        return nodes, (tasks and tasks // (nodes or self.nodes or 1)) or slurm.count(asked, "ntasks-per-node") or gpus
 
     @property
     def needed_arguments(self) -> list[str]:
@@ -130,10 +123,6 @@ class LaunchScript:
         unknown = (char for call in self.calls for word in call.words for char in word if not char.is_known)
         found = {number for char in unknown for number in _NEEDED_ARGUMENT.findall(f"{char.text} {char.basis}")}
         return [f"${number}" for number in sorted(found) if number]
-
-    @property
-    def starts_ranks(self) -> bool:
-        return any(_STARTS_RANKS.search(text) for text in self.call.texts)
 
     def exported(self, name: str) -> str | None:
         """Returns the value that the script gives the trainer for an environment variable."""
@@ -180,51 +169,6 @@ class LaunchScript:
     def line_of(self, offset: int) -> int:
         return self.text.count("\n", 0, offset) + 1
 
-    def _asked_for(self, options: dict[str, str]) -> tuple[int | None, int | None]:
-        # srun's options may be for fewer tasks than the job's, so the job's own totals come first.
-        nodes = _count(options, "nodes") or _nodes_for_totals(self.header) or _nodes_for_totals(options)
-        of_a_task, in_all, all_tasks = (_count(options, name) for name in ("gpus-per-task", "gpus", "ntasks"))
-        tasks, known = _count(options, "ntasks-per-node"), nodes or self.nodes
-        by_tasks = of_a_task and of_a_task * (tasks or (all_tasks and known and all_tasks // known) or 1)
-        each = _gpus_per_node(options) or by_tasks or (in_all and in_all // (known or 1))
-        return nodes, each or (tasks if tasks and tasks > 1 else None)
-
-
-def _nodes_for_totals(options: dict[str, str]) -> int | None:
-    """Without --nodes, Slurm takes as many as the tasks or the GPUs need."""
-    tasks = _count(options, "ntasks"), _count(options, "ntasks-per-node")
-    gpus = _count(options, "gpus"), _gpus_per_node(options)
-    return next((math.ceil(total / each) for total, each in (tasks, gpus) if total and each), None)
-
-
-def _gpus_per_node(options: dict[str, str]) -> int | None:
-    gres = next((one for one in options.get("gres", "").split(",") if one.startswith("gpu")), "")
-    return _count(options, "gpus-per-node") or _whole(gres.rpartition(":")[2])
-
-
-def _count(options: dict[str, str], name: str) -> int | None:
-    """A count may follow a type, as in h100:8."""
-    return _whole(options.get(name, "").rpartition(":")[2])
-
-
-def _slurm_options(words: Sequence[str]) -> tuple[dict[str, str], int]:
-    """Returns the leading Slurm options, and how many words they take up."""
-    options, at = {}, 0
-    while at < len(words) and (word := words[at]).startswith(("-", "$")):
-        if word.startswith("$"):  # the word expands to further options at run time, unless it is the program
-            if not any(_PROGRAMS.search(later) for later in words[at + 1 :]):
-                break
-            at += 1
-            continue
-        name, _, value = (
-            word[2:].partition("=") if word.startswith("--") else (_SHORT.get(word[1:2], word), "", word[2:])
-        )
-        at += 1
-        if not (value or _SWITCHES_OF_SRUN.fullmatch(word)) and at < len(words) and not words[at].startswith("-"):
-            value, at = words[at], at + 1
-        options[_ALIASES.get(name, name)] = value
-    return options, at
-
 
 def _from_the_program(texts: Sequence[str]) -> Sequence[str]:
     return texts[next((at for at, text in enumerate(texts) if PurePath(text).suffix == ".py"), 0) :]
@@ -245,10 +189,6 @@ def _suits_a_trial(texts: Sequence[str]) -> bool:
         )
     name, _, value = texts[-1].partition("=")
     return texts[0] != "export" or not (_NOT_FOR_TRIALS.fullmatch(name) or is_secret(name) or " --" in f" {value}")
-
-
-def _whole(text: str | None) -> int | None:
-    return int(text) if text and text.isdecimal() else None
 
 
 def _sourced(path: Path) -> str | None:

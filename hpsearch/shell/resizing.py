@@ -3,19 +3,23 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import dropwhile, pairwise
+from itertools import pairwise
 
 from hpsearch.core.errors import InputError
+from hpsearch.shell import slurm
 from hpsearch.shell.edit import options_in, with_export, with_options
 from hpsearch.shell.launch import LaunchScript
 from hpsearch.shell.words import text_of
 
 _NODES = re.compile(r"^(#SBATCH.*?\s(?:--nodes[= ]|-N ?) *)\d+", re.MULTILINE)
-_MPI = re.compile(r"(^|/)mpi(run|exec)$")
+_TOTALS, _RANKS_OF_MPI = ("ntasks", "gpus", "nodelist"), ("-n", "-np", "--np")
 
 
-def on_nodes(script: LaunchScript, nodes: int, gpus_per_node: int) -> LaunchScript:
-    """Returns the script edited for this many nodes, since a key on the command line may have changed the count."""
+def on_nodes(script: LaunchScript, own_nodes: int | None, nodes: int, gpus_per_node: int) -> LaunchScript:
+    """Returns the script edited for this many nodes, since a key on the command line may have changed the count.
+
+    `own_nodes` is the count of the job as it is, which may come from another of its files.
+    """
 
     def suits(text: str) -> bool:
         found, each = read(text).nodes_and_gpus
@@ -24,6 +28,10 @@ def on_nodes(script: LaunchScript, nodes: int, gpus_per_node: int) -> LaunchScri
     def read(text: str) -> LaunchScript:
         return replace(script, text=text, nodes=nodes)
 
+    # sbatch runs a script on its first node only. Any other script is started on each node by its user.
+    is_started_everywhere = not script.header or "srun" in map(text_of, (*script.call.outer, *script.call.words))
+    if own_nodes == 1 < nodes and not (is_started_everywhere and script.launcher.finds_other_nodes):
+        raise InputError("it starts on only one node as it is written")
     if suits(text := script.text):
         return read(text)
     text, counts = _NODES.sub(rf"\g<1>{nodes}", text), {"nnodes": nodes, "num-machines": nodes}
@@ -31,18 +39,18 @@ def on_nodes(script: LaunchScript, nodes: int, gpus_per_node: int) -> LaunchScri
     if not suits(text):
         changes = {name: [str(counts[name])] for name, _ in options_in(script.call.words) if name in counts}
         text = with_options(text, lambda text: read(text).call, changes, ())
-    if not suits(text) or _other_counts(script) & _other_counts(read(text)):
+    limits = slurm.asked_for((resized := read(text)).header, resized.srun, nodes)[1], resized.launcher.visible_gpus
+    has_gpus = all(limit >= gpus_per_node for limit in limits if limit)
+    if not (suits(text) and has_gpus) or _other_counts(script) & _other_counts(resized):
         raise InputError("it asks for a different number of nodes or GPUs than this search is for")
-    return read(text)
+    return resized
 
 
 def _other_counts(script: LaunchScript) -> set[tuple[str, str]]:
     """Counts that are never edited. They suit another size only if the script works them out from its nodes."""
-    call, asked = script.call, script.header | script.srun
-    counts = {(name, asked[name]) for name in ("ntasks", "gpus") if name in asked}
-    counts |= {(name, count) for name, count in script.srun.items() if name == "nodes"}
-    words = dropwhile(lambda word: not _MPI.search(word), map(text_of, (*call.outer, *call.words)))
-    counts |= {(flag, count) for flag, count in pairwise(words) if flag in ("-n", "-np", "--np")}
+    counts = {(name, text) for name, text in (script.header | script.srun).items() if name in _TOTALS}
+    counts |= {(name, text) for name, text in script.srun.items() if name == "nodes"}
+    counts |= {(flag, text) for flag, text in pairwise(map(text_of, script.call.outer)) if flag in _RANKS_OF_MPI}
     return counts | {("WORLD_SIZE", ranks) for ranks in [script.exported("WORLD_SIZE") or ""] if ranks.isdecimal()}
 
 

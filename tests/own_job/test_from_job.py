@@ -171,7 +171,7 @@ def test_keys_win_and_the_script_then_asks_for_those_nodes():
         (ARRAYS.replace("#SBATCH -N 16\n", ""), "changes: sbatch --nodes=16 out/"),
         (ARRAYS.replace("-N 16", "-N 8-16"), "changes: sbatch --nodes=16 out/"),
         (ARRAYS.replace("my data", "$1").replace("checkpoints", "$2"), "uses $1 and $2, so add its arguments"),
-        (STRINGS, "Run the command on 16 nodes"),
+        (STRINGS, "The job has 16 nodes: run the command wherever"),
     ],
     ids=["whole", "no nodes", "a range of nodes", "arguments", "not for Slurm"],
 )

@@ -300,8 +300,13 @@ def test_a_command_for_another_model_than_the_toy_points_to_from_job(trainer, co
     assert request(*theirs, "search_config=gpt3/tiny").job.model.num_layers < 80
 
 
+def started_by(launcher):
+    hosts = "n1 slots=8\nn2 slots=8  # the newest\nn3 slots=8\nn4 slots=8\n"
+    return changed(TORCHRUN, "torchrun --nproc_per_node=8", launcher) | {"hosts": hosts}
+
+
 ON_TWO_NODES = {"job.sh": "NNODES=2 NPROC_PER_NODE=8 llamafactory-cli train job.yaml\n", **LLAMA_FACTORY}
-ONE_PROCESS = changed(TORCHRUN, "torchrun --nproc_per_node=8", "python")
+ONE_PROCESS = started_by("python")
 
 
 @pytest.mark.parametrize(
@@ -311,6 +316,12 @@ ONE_PROCESS = changed(TORCHRUN, "torchrun --nproc_per_node=8", "python")
         (ON_TWO_NODES, "gpus_per_node=4"),
         (ONE_PROCESS, "gpus_per_node=8"),
         (DEEPSPEED, "num_nodes=2"),
+        (started_by("#SBATCH --nodes=1 --gres=gpu:8\ntorchrun --nproc_per_node 8"), "num_nodes=2"),
+        (started_by("#SBATCH --gres=gpu:8\ntorchrun --nproc_per_node 8"), "num_nodes=2"),
+        (started_by("accelerate launch --num_machines 1 --num_processes 8"), "num_nodes=2"),
+        (started_by("#SBATCH --nodes=1 --gres=gpu:4\naccelerate launch --num_processes 4"), "gpus_per_node=8"),
+        (started_by("CUDA_VISIBLE_DEVICES=0,1,2,3 accelerate launch --num_processes 4"), "gpus_per_node=8"),
+        (started_by("accelerate launch --gpu_ids 0,1,2,3 --num_processes 4"), "gpus_per_node=8"),
     ],
 )
 def test_a_script_whose_gpus_cannot_be_changed_is_not_given_back_with_the_batch_of_other_ones(files, key, capsys):
@@ -320,6 +331,56 @@ def test_a_script_whose_gpus_cannot_be_changed_is_not_given_back_with_the_batch_
     (script,) = (OUT / "launch").glob("*.sh")
     text = "".join(path.read_text() for path in (OUT / "launch").iterdir())
     assert all(str(path.absolute()) in text for path in (OUT / "launch").iterdir() if path != script)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "",
+        "--num_gpus 4",
+        "--num_nodes 3",
+        "--include n1@n3",
+        "--include n1:0,1,2,3@n2:4,5,6,7",
+        "--exclude n4",
+        "--exclude n1:0@n2:7@n3@n4:0,1,2,3,4,5,6,7",
+    ],
+)
+def test_the_hosts_are_those_that_deepspeed_picks(options):
+    from deepspeed.launcher import runner
+
+    hardware = asked(started_by(f"deepspeed --hostfile hosts {options}")).job.hardware
+    given = runner.parse_args([*options.split(), "train.py"])
+    hosts = runner.parse_inclusion_exclusion(runner.fetch_hostfile("hosts"), given.include, given.exclude)
+    hosts = runner.apply_num_nodes_and_gpus(hosts, given.num_nodes, given.num_gpus)
+    assert [hardware.gpus_per_node] * hardware.num_nodes == list(map(len, hosts.values()))
+
+
+@pytest.mark.parametrize(
+    ("launcher", "words"),
+    [
+        ("deepspeed --hostfile hosts --exclude n1:0", "uses hosts with different numbers of GPUs"),
+        ("mpirun -np 16 python", "line 1, starts its trainer with mpirun, which from_job cannot read"),
+    ],
+)
+def test_a_launch_that_cannot_be_searched_is_refused(launcher, words, capsys):
+    assert main(arguments(started_by(launcher))) == 2 and words in said(capsys)
+
+
+@pytest.mark.parametrize(
+    ("launcher", "keys", "gpus", "words"),
+    [
+        ("torchrun --nnodes $NODES_OF_THE_JOB --nproc_per_node 8", [], 8, "does not state its nodes"),
+        ("deepspeed --hostfile elsewhere --num_gpus 8", [], 8, "does not state its nodes"),
+        ("torchrun --nnodes ${NODES_OF_THE_JOB:-1} --nproc_per_node 8", ["num_nodes=4"], 32, "a job on 1 node"),
+        ("#SBATCH -N 2\nsrun torchrun --nproc_per_node 8", [], 8, "for 2 nodes, but its launcher starts a job of one"),
+        ("CUDA_VISIBLE_DEVICES=0,1,2,3 python", [], 1, "has 4 GPUs but starts one process"),
+        ("#SBATCH --gres=gpu:8\npython", [], 1, "has 8 GPUs but starts one process"),
+    ],
+)
+def test_a_size_that_may_not_be_the_one_that_was_meant_gets_a_note(launcher, keys, gpus, words):
+    found = asked(started_by(launcher), *keys)
+    assert found.job.hardware.world_size == gpus and words in " ".join(found.deployment.notes)
+    assert words not in " ".join(asked(TORCHRUN).deployment.notes)
 
 
 def test_a_script_that_counts_its_gpus_from_its_nodes_is_given_back_for_more():

@@ -212,6 +212,7 @@ def test_the_arguments_that_a_script_needs_are_those_without_a_default(lines, ne
         ("-N 4 --tasks-per-node=8", "srun python", (4, 8)),
         ("--gpus=h100:32 --gpus-per-node=h100:8", "srun torchrun", (4, 8)),
         ("-N 4 -n 16 --gpus-per-task=2", "srun torchrun", (4, 8)),
+        ("--ntasks=4", "srun ft_launcher --nnodes 4 --nproc-per-node 8", (4, 8)),
         ("--exclusive", "srun -n 32 --ntasks-per-node 8 python", (4, 8)),
     ],
 )
@@ -228,19 +229,68 @@ def test_a_total_is_shared_among_the_nodes_that_sbatch_is_given(asked):
 @pytest.mark.parametrize(
     ("asked", "start", "follows"),
     [
-        ("--gpus=32", "srun torchrun --nproc-per-node 8", False),
+        ("--gpus=32", "srun torchrun --nnodes $SLURM_NNODES --nproc-per-node 8", False),
         ("--ntasks=4", "srun torchrun", False),
         ("", "srun --nodes=4 torchrun --nnodes $SLURM_NNODES", False),
-        ("", "mpirun -np 32 python", False),
+        ("--nodelist=gpu[1-4]", "srun torchrun", False),
+        ("", "mpirun -np 32 bash -c 'python", False),
         ("", "srun --nodes=$SLURM_NNODES --ntasks=$SLURM_NNODES torchrun", True),
-        ("", "mpirun -np $((8 * SLURM_NNODES)) python", True),
+        ("", "mpirun -np $((8 * SLURM_NNODES)) bash -c 'python", True),
     ],
 )
 def test_a_script_is_resized_only_if_all_of_its_counts_follow(asked, start, follows):
-    text = f"#SBATCH --nodes=4 --gres=gpu:8 {asked}\n{start} pretrain_gpt.py --micro-batch-size 1\n"
-    assert on_nodes(script(text), 4, 8).text == text
+    text = f"#SBATCH --nodes=4 --gres=gpu:8 {asked}\n{start} pretrain_gpt.py --micro-batch-size 1"
+    text += "'" * start.count("'")
+    assert on_nodes(script(text), 4, 4, 8).text == text
     if follows:
-        assert on_nodes(script(text), 6, 8).text == text.replace("--nodes=4", "--nodes=6")
+        assert on_nodes(script(text), 4, 6, 8).text == text.replace("--nodes=4", "--nodes=6")
     else:
         with pytest.raises(InputError, match="different number of nodes"):
-            on_nodes(script(text), 6, 8)
+            on_nodes(script(text), 4, 6, 8)
+
+
+BY_SLURM = "--nnodes $SLURM_NNODES --nproc_per_node 8"
+
+
+@pytest.mark.parametrize(
+    ("start", "grows"),
+    [
+        ("torchrun --nproc_per_node 8", False),
+        ("torchrun --nproc 8 --nnodes 1 --node_rank 0 --master_addr localhost", False),
+        ("torchrun --nproc 8 --nnodes 1 --node_rank ${RANK:-0} --master_addr $FIRST", False),
+        ("torchrun --nproc 8 --nnodes 1 --node_rank $1 --master_addr $FIRST", True),
+        (f"#SBATCH -N 1\ntorchrun {BY_SLURM} --rdzv_endpoint $FIRST:29500", False),
+        (f"#SBATCH -N 1\nsrun torchrun {BY_SLURM}", False),
+        (f"#SBATCH -N 1\nsrun torchrun {BY_SLURM} --master_addr $FIRST", False),
+        (f"#SBATCH -N 1\nsrun torchrun {BY_SLURM} --rdzv_endpoint localhost:$PORT_OF_THE_JOB", False),
+        ("#SBATCH -N 1\nsrun torchrun --nproc_per_node 8 --rdzv_endpoint $FIRST:29500", False),
+        (f"#SBATCH -N 1\nsrun torchrun {BY_SLURM} --rdzv_endpoint $FIRST:29500", True),
+        ("#SBATCH -N 1 --ntasks-per-node 8\nexport MASTER_ADDR=127.0.0.1\nsrun python", False),
+        ("#SBATCH -N 1 --ntasks-per-node 8\nexport MASTER_ADDR=$(hostname)\nsrun python", True),
+    ],
+)
+def test_a_script_for_one_node_gets_more_only_if_they_would_find_each_other(start, grows):
+    own = script(f"{start} pretrain_gpt.py --micro-batch-size 1\n")
+    assert own.nodes_and_gpus == (1, 8)
+    if grows:
+        assert on_nodes(own, 1, 4, 8).nodes_and_gpus == (4, 8)
+    else:
+        with pytest.raises(InputError, match=r"only one node|different number of nodes"):
+            on_nodes(own, 1, 4, 8)
+
+
+@pytest.mark.parametrize(
+    ("start", "nodes"),
+    [
+        ("srun torchrun --nproc_per_node 8", 1),
+        ("deepspeed --num_gpus 8", 1),
+        ("srun torchrun", 2),
+        ("srun torchrun --nproc_per_node 8 $OF_THE_CLUSTER", 2),
+        ("srun torchrun --nproc_per_node 8 --nnode $(wc -l <hosts)", 2),
+        ("export PET_NNODES=$SLURM_NNODES\nsrun torchrun --nproc_per_node 8", 2),
+        ("deepspeed --num_gpus 8 --hostfile $HOSTS", 2),
+        ("srun accelerate launch --distributed_type deepspeed", 2),
+    ],
+)
+def test_a_launcher_that_is_told_of_no_other_node_starts_on_one(start, nodes):
+    assert script(f"#SBATCH -N 2\n{start} pretrain_gpt.py --micro-batch-size 1\n").nodes_and_gpus[0] == nodes

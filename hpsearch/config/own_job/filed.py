@@ -134,7 +134,7 @@ class FiledJob(Reader):
         edits, hardware, syntax = self.edits(run, {}, folder), run.job.hardware, self.sources.syntax
         if not self.script:
             return edits.files
-        script = on_nodes(self.script, hardware.num_nodes, hardware.gpus_per_node)
+        script = on_nodes(self.script, self.nodes, hardware.num_nodes, hardware.gpus_per_node)
 
         def read(text: str) -> Call:
             return replace(script, text=text).call

@@ -113,7 +113,8 @@ class MegatronJob(Reader):
         return ran, layout_in(options, ran)
 
     def edited(self, run: Run, launch: Script, folder: Path | None) -> dict[Path, str]:
-        script = on_nodes(self._script, run.job.hardware.num_nodes, run.job.hardware.gpus_per_node)
+        hardware, own_nodes = run.job.hardware, self.nodes if self.script else None  # a log does not show its launcher
+        script = on_nodes(self._script, own_nodes, hardware.num_nodes, hardware.gpus_per_node)
         theirs = dict(option_texts(split_command(self.recipe.command).arguments))
         for name, words in options_in(script.call.words):  # a value may depend on the number of nodes
             if name in theirs and all(map(is_known, words)):

@@ -2,7 +2,7 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import ClassVar, Self
@@ -15,6 +15,7 @@ from hpsearch.core.job import Job
 from hpsearch.core.log import Log
 from hpsearch.core.units import counted
 from hpsearch.models.transformer import Transformer
+from hpsearch.shell import slurm
 from hpsearch.shell.launch import LaunchScript
 from hpsearch.shell.trace import OVER_ARGUMENTS
 from hpsearch.shell.words import Word
@@ -58,7 +59,8 @@ class Asked:
 class Reader(OwnJob):
     name: ClassVar[str]
     log_start: ClassVar[str] = ""  # text that marks a log which describes its job without from_job
-    gpus: int | None = None  # the total, if the job's files or its log state it
+    nodes: int | None = None  # if the job's files or its log state them
+    gpus: int | None = None  # the total, likewise
 
     def __init__(self, path: Path, script: LaunchScript | None, asked: Asked) -> None:
         self.path, self.script, self.asked, self.keys, self.notes = path, script, asked, {}, []
@@ -110,18 +112,13 @@ class Reader(OwnJob):
         asked, ranks = self.asked, self.logs[0].world_size if self.logs else None
         gpus = gpus or (ranks and (ranks // nodes if nodes else min(ranks, asked.gpus_per_node or _USUAL_GPUS)))
         nodes = nodes or (ranks and gpus and max(ranks // gpus, 1)) or None
-        self.gpus = gpus and gpus * (nodes or asked.nodes or 1)
+        self.nodes, self.gpus = nodes, gpus and gpus * (nodes or asked.nodes or 1)
         for key, value in {"num_nodes": nodes or asked.nodes, "gpus_per_node": gpus or asked.gpus_per_node}.items():
             if must_know and not value:
                 raise InputError(
                     f"{self.path} does not state its {key}, or sets it only at run time. Set {key}, or add from_log."
                 )
-        if not (gpus or asked.gpus_per_node):
-            whole = f"all of {counted(nodes or asked.nodes or 1, 'node')}"
-            keys = "gpus_per_node" + " and num_nodes" * (not (nodes or asked.nodes))
-            self.notes.append(
-                f"{self.path} does not state its GPUs, so it is assumed to use {whole}. If not, set {keys}."
-            )
+        self.notes += self._notes_on_size(nodes, gpus)
         self.imply(TRAIN, num_nodes=nodes or 1, gpus_per_node=gpus or None)
         options = self.script.header | self.script.srun if self.script else {}
         labels = re.findall(r"[^:,&|]+", ",".join(options.get(key, "") for key in _NAME_A_CARD))
@@ -129,6 +126,22 @@ class Reader(OwnJob):
         card = next(filter(None, map(find_device, labels)), None)
         self.imply("", hardware=card and file_of(card))
         return self._read_surroundings(self.script) if self.script else ()
+
+    def _notes_on_size(self, nodes: int | None, gpus: int | None) -> Iterator[str]:
+        asked, script = self.asked, self.script
+        if not (gpus or asked.gpus_per_node):
+            whole = f"all of {counted(nodes or asked.nodes or 1, 'node')}"
+            keys = "gpus_per_node" + " and num_nodes" * (not (nodes or asked.nodes))
+            yield f"{self.path} does not state its GPUs, so it is assumed to use {whole}. If not, set {keys}."
+        elif script and not (nodes or asked.nodes):
+            yield f"{self.path} does not state its nodes, so it is assumed to use one. If not, set num_nodes."
+        if script and nodes and asked.nodes not in (None, nodes) and not asked.size("global_batch_size"):
+            yield (
+                f"{self.path} was read as a job on {counted(nodes, 'node')}, and keeps the global batch that it has "
+                f"there. If it already runs on {asked.nodes}, check that batch, and correct it with global_batch_size."
+            )
+        if script and script.launcher.is_for_one_node and (allocated := slurm.count(script.header, "nodes") or 1) > 1:
+            yield f"Warning: {self.path} asks Slurm for {allocated} nodes, but its launcher starts a job of one node."
 
     def _read_surroundings(self, script: LaunchScript) -> tuple[str, ...]:
         header, options = script.header, script.header | script.srun

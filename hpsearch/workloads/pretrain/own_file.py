@@ -101,7 +101,7 @@ def _starter(script: LaunchScript, nodes: int) -> tuple[list[str], str]:
     names = " and ".join(script.needed_arguments)
     needs = f"Your script uses {names}, so add its arguments to the command below. " * bool(names)
     if "#SBATCH" not in script.text:
-        return ["bash"], needs + f"Run the command on {nodes} nodes, in the way that you run your script. " * (
+        return ["bash"], needs + f"The job has {nodes} nodes: run the command wherever you run your script. " * (
             nodes > 1
         )
     has_nodes = nodes == 1 or script.header.get("nodes", "").isdecimal()  # without a count, sbatch gives one node

@@ -14,6 +14,7 @@ from hpsearch.config.own_job.filed import FiledJob
 from hpsearch.config.own_job.reader import TRAIN
 from hpsearch.config.own_job.sources import Sources
 from hpsearch.config.own_job.tuning import workload
+from hpsearch.config.own_job.tuning.hosts import size_under_deepspeed
 from hpsearch.config.own_job.tuning.sharding import Fsdp, Replicas, Sharding, sharding_of
 from hpsearch.config.workload import tokenizer_beside
 from hpsearch.core.errors import InputError
@@ -120,6 +121,7 @@ class TrainerReader(FiledJob):
                 split[0], f"{self.name} is searched only with plain data parallelism, and this job has {split[0]}"
             )
         setup = self.read_cluster(*self._nodes_and_gpus())
+        self._warn_of_gpus_without_ranks()
         self.recipe = Recipe(trainer=self.sharding.engine, command=tuple(self.command_words), setup=setup)
         model = (
             self.asked.train.hf_config if self.asked.names_model else sources.text(*self.model_keys, instead="model")
@@ -189,13 +191,24 @@ class TrainerReader(FiledJob):
         """Returns the file that a name stands for, if the trainer ships named configs."""
         return None
 
+    @property
+    def _is_one_process(self) -> bool:
+        return bool(self.script and not self.script.launcher.starts_ranks and not self.script.srun)
+
+    def _warn_of_gpus_without_ranks(self) -> None:
+        gpus = self.script and (self.script.launcher.visible_gpus or self.script.nodes_and_gpus[1])
+        if self._is_one_process and gpus and gpus > 1:
+            self.notes.append(
+                f"Warning: {self.path} has {gpus} GPUs but starts one process, so it is searched as a job on one GPU. "
+                "To search it on all of them, start it with torchrun."
+            )
+
     def _nodes_and_gpus(self) -> tuple[int | None, int | None]:
         nodes, gpus = self.script.nodes_and_gpus if self.script else (None, None)
-        if self.script and not self.script.starts_ranks and not self.script.srun:
+        if self._is_one_process:
             return 1, 1
-        if (hosts := self.sources.find(self.sources.values.get("hostfile", ""))) and not (nodes or gpus):
-            slots = re.findall(r"(?m)^[^#\s]+\s+slots=([1-9]\d{0,3})", tail(hosts))
-            nodes, gpus = len(slots) or None, min(map(int, slots), default=None)
+        if self.script and self.script.launcher.name == "deepspeed":
+            nodes, gpus = size_under_deepspeed(self.sources, nodes, gpus)
         counts = {key: int(text) for key, text in self.sources.values.items() if re.fullmatch(r"[1-9]\d{0,6}", text)}
         nodes = counts.get("num_machines") or nodes or counts.get("accelerate.num_machines")
         is_open = "num_processes" in self.sources.options  # the option overrides the file, even if its value is unknown

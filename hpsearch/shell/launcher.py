@@ -1,0 +1,82 @@
+"""What the launcher in a trainer's command, such as torchrun, says about the nodes and GPUs that it starts."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+
+from hpsearch.shell.edit import options_in
+from hpsearch.shell.slurm import whole
+from hpsearch.shell.trace import Call
+from hpsearch.shell.words import Word, is_known, text_of
+
+_TORCHRUN = re.compile(r"torchrun|torch\.distributed\.\w+")
+_ANY = re.compile(rf"{_TORCHRUN.pattern}|deepspeed|accelerate|axolotl|trl|llamafactory-cli|lmf")
+# torchrun also takes the start of an option's name.
+_NODES, _RANKS = ("nnodes", "nnode", "num-nodes", "num-machines"), ("nproc-per-node", "nproc", "num-gpus")
+_ADDRESS, _NODE_RANK = ("master-addr", "rdzv-endpoint", "main-process-ip"), ("node-rank", "machine-rank")
+_LOCAL = re.compile(r"localhost|127\.")
+
+
+@dataclass(frozen=True)
+class Launcher:
+    call: Call
+    exported: Callable[[str], str | None]  # the value that the script gives an environment variable
+
+    @cached_property
+    def name(self) -> str:
+        """The launcher's program. It is empty if the command has none that is known."""
+        return next(filter(_ANY.fullmatch, (text.rpartition("/")[2] for text in self.call.texts)), "")
+
+    @property
+    def starts_ranks(self) -> bool:
+        return bool(self.name or self._text(*_RANKS))
+
+    @property
+    def nodes(self) -> int | None:
+        return whole(self._text(*_NODES)) or (1 if self.is_for_one_node else None)
+
+    def gpus(self, nodes: int) -> int | None:
+        """The ranks that it starts on each of this many nodes."""
+        in_all = whole(self._text("num-processes")) or 0
+        return whole(self._text(*_RANKS)) or in_all // nodes or self.visible_gpus
+
+    @property
+    def visible_gpus(self) -> int | None:
+        chosen = self._text("include", "gpu-ids") or self.exported("CUDA_VISIBLE_DEVICES") or ""
+        return chosen.count(",") + 1 if re.fullmatch(r"(localhost:)?\d+(,\d+)*", chosen) else None
+
+    @property
+    def is_for_one_node(self) -> bool:
+        """Whether it starts a whole job on its own node, whatever other nodes there are."""
+        if "standalone" in self._options:
+            return True
+        words = list(takewhile(lambda word: not text_of(word).endswith(".py"), self.call.words))
+        may_have_more = any(not is_known(word) for name, group in options_in(words) if not name for word in group)
+        if may_have_more or self._text(*_NODES):
+            return False
+        if self.name == "deepspeed":
+            return "hostfile" not in self._options and bool(_LOCAL.match(self._text("include") or "localhost"))
+        # With neither count, torchrun may get both from its environment, as under Kubeflow.
+        return bool(_TORCHRUN.fullmatch(self.name) and self._text(*_RANKS))
+
+    @property
+    def finds_other_nodes(self) -> bool:
+        """Whether the first node's address and each node's rank are found at run time, as further nodes need."""
+        if not self.starts_ranks:
+            return not _LOCAL.match(self.exported("MASTER_ADDR") or "")
+        options = self._options
+        addresses, ranks = ([options[key] for key in keys if key in options] for keys in (_ADDRESS, _NODE_RANK))
+        has_rank = not any(map(is_known, ranks)) if ranks else "rdzv-endpoint" in options  # a rendezvous gives ranks
+        return has_rank and any(not is_known(word[:1]) for word in addresses)
+
+    @cached_property
+    def _options(self) -> dict[str, Word]:
+        return {name: (*words, ())[1] for name, words in options_in(self.call.words) if name}
+
+    def _text(self, *names: str) -> str:
+        """The value of the first of these options. torchrun also takes each from a variable that starts with PET_."""
+        stated = (text_of(self._options.get(name, ())) for name in names)
+        exported = (self.exported(f"PET_{name.upper().replace('-', '_')}") for name in names)
+        return next(filter(None, (*stated, *exported)), "")
