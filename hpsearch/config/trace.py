@@ -29,7 +29,7 @@ _OUTPUTS = (
 )
 ALIASES = dict.fromkeys((*_SECONDS, *_MILLISECONDS), "arrival_s")
 ALIASES |= dict.fromkeys(_INPUTS, "input_len") | dict.fromkeys(_OUTPUTS, "output_len")
-_LATEST = 1e11  # seconds since 1970; a larger number must be in a smaller unit
+_EARLIEST, _LATEST = 1e9, 1e11  # the range of dates in seconds since 1970; a larger number must be in a smaller unit
 
 
 def read_trace(path: Path, notes: list[str]) -> tuple[Request, ...]:
@@ -57,7 +57,13 @@ def read_trace(path: Path, notes: list[str]) -> tuple[Request, ...]:
         raise InputError(f"{path} has both seconds and dates for its arrivals. Use one of them.")
     if empty:
         notes.append(f"Left out: {empty:,} of the trace's requests, which have no tokens in or none out.")
-    start = min(request.arrival for request in requests)
+    start, end = (pick(request.arrival for request in requests) for pick in (min, max))
+    has_unit = any(name.endswith(("_s", "_ms")) for name in set(sheet.names) & {*_SECONDS, *_MILLISECONDS})
+    if not has_unit and start < end < _EARLIEST and all(float(one.arrival).is_integer() for one in requests):
+        notes.append(
+            f"Warning: the arrivals in {path} are whole numbers without a unit, and were read as seconds. Name their "
+            "column arrival_ms if they are milliseconds, and otherwise arrival_s."
+        )
     return tuple(sorted((one._replace(arrival=one.arrival - start) for one in requests), key=lambda one: one.arrival))
 
 

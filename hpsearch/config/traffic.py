@@ -130,7 +130,7 @@ def _traffic(inference: InferenceSettings, notes: list[str]) -> tuple[Traffic, G
         input_len=math.ceil(sum(request.input_len * request.output_len for request in trace) / tokens),
         output_len=max(sum(request.output_len**2 for request in trace) // tokens, 1),
     )
-    return traffic, usual, max(request.input_len + request.output_len for request in trace)
+    return traffic, usual, traffic.longest
 
 
 def _admitted_length(asked: int | None, positions: int | None, longest: int) -> int | None:

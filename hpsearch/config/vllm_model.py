@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from hpsearch.config.hub import locate, read_json
+from hpsearch.config.huggingface import read_known
 from hpsearch.config.model import changes_weights
 from hpsearch.config.quantization import quantization_of
 from hpsearch.config.settings import Settings, TrainSettings
@@ -22,6 +23,7 @@ _LENGTH_KEYS = (
 _ALREADY_SCALED = ("su", "longrope", "llama3", "yarn", "deepseek_yarn", "deepseek_llama_scaling")
 _WITH_WHOLE_IMAGES = ("bagel", "gemma3", "molmo2", "moondream3", "paligemma", "shieldgemma2")
 _MOST_POSITIONS, _MOST_MEGABYTES = 2**40, 10
+_SAME_MODEL = 0.15  # the fraction of the parameters that a vision tower or a larger vocabulary may add
 
 
 def vllm_model(settings: Settings, trained: Model, length: int, notes: list[str]) -> VllmModel:
@@ -34,6 +36,13 @@ def vllm_model(settings: Settings, trained: Model, length: int, notes: list[str]
         notes.append(
             f"The config.json of vllm_model={run.vllm_model} cannot be read here, so its context length is unknown, "
             f"and its weights are taken to be {weights}."
+        )
+    theirs = _parameters(config) if config and run.vllm_model else None
+    if theirs and abs(theirs / trained.num_parameters - 1) > _SAME_MODEL:
+        notes.append(
+            f"Warning: vllm_model={run.vllm_model} has {theirs / 1e9:.3g}B parameters, but the search is for a model "
+            f"of {trained.num_parameters / 1e9:.3g}B, so its results do not hold for the launch file. To search for "
+            f"the model that you serve, set model={run.vllm_model}."
         )
     stated = _stated_positions(stating) if stating else None
     longest = max(stated or 0, trained.max_positions or trained.seq_length)
@@ -78,6 +87,12 @@ def config_of(source: str | None) -> ConfigJson | None:
     if source:
         with suppress(InputError):
             return ConfigJson(read_json(locate("vllm_model", source, ["config.json"]), _MOST_MEGABYTES), source)
+    return None
+
+
+def _parameters(config: ConfigJson) -> int | None:
+    with suppress(InputError, KeyError):  # a model_type without a family would have to be built to be counted
+        return read_known(config).build().num_parameters
     return None
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -47,6 +48,11 @@ class Traffic:
         span = self.trace[-1].arrival - self.trace[0].arrival if self.trace else 0
         return self.rate or ((len(self.trace) - 1) / span if span else 0)
 
+    @cached_property
+    def longest(self) -> int:
+        """The tokens of the trace's longest request, or 0 without a trace."""
+        return max((request.input_len + request.output_len for request in self.trace), default=0)
+
     @property
     def is_given(self) -> bool:
         return self.is_open or bool(self.users)
@@ -89,10 +95,9 @@ class Limits:
 
     def service(self, answers: Sequence[Answer], users: int | None) -> Service:
         """Summarises the measured answers of one run, whether it was simulated or timed."""
-        sent, first, latency, tokens = np.array(answers, dtype=float).T
-        per_token, span = (latency - first) / np.maximum(tokens - 1, 1), np.ptp(sent)
-        rate = (len(sent) - 1) / span if span else len(sent) / latency.max()
-        rate = users / latency.mean() if users else rate  # Little's law
+        _, first, latency, tokens = np.array(answers, dtype=float).T
+        per_token = (latency - first) / np.maximum(tokens - 1, 1)
+        rate = users / latency.mean() if users else rate_of(answers)  # Little's law
         return Service(
             first_token=float(np.percentile(first, self.percentile)),
             per_token=float(np.percentile(per_token[tokens > 1], self.percentile)) if tokens.max() > 1 else 0,
@@ -107,6 +112,12 @@ class Limits:
 
     def are_met(self, service: Service) -> bool:
         return service.keeps_up and self.share_used(service) <= 1
+
+
+def rate_of(answers: Sequence[Answer]) -> float:
+    """The requests per second of an open-loop run. If all were sent at once, it is the rate of their answers."""
+    span = max(one.sent for one in answers) - min(one.sent for one in answers)
+    return (len(answers) - 1) / span if span else len(answers) / max(one.latency for one in answers)
 
 
 def growth(sent: Sequence[float], waits: Sequence[float]) -> float:

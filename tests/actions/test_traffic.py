@@ -242,3 +242,20 @@ def test_a_serving_row_of_an_unknown_family_says_which_one_stood_in():
 def test_a_prediction_for_a_card_without_published_runs_says_so(capsys, search, card, is_assumed):
     assert main(["search_config=llama/8b", f"hardware={card}", "run.tp=1", "run.pp=1", *search.split()]) == 0
     assert ("are assumed." in capsys.readouterr().out.partition("Confidence")[2]) == is_assumed
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_the_launch_of_a_replica_on_several_nodes_says_so(replicas, capsys):
+    assert run(f"{LLAMA.replace('run.pp=1', 'run.pp=2')} run.tp=8 request_rate=1 run.replicas={replicas}") == 0
+    output = " ".join(capsys.readouterr().out.split())
+    assert "A replica takes 2 nodes" in output and "CUDA_VISIBLE_DEVICES" not in output
+
+
+@pytest.mark.parametrize(("changed", "is_another"), [({}, False), ({"num_hidden_layers": 40}, True)])
+def test_serving_another_model_than_was_searched_gets_a_warning(changed, is_another, tmp_path, capsys):
+    for name in ("searched", "served"):
+        Path(name).mkdir()
+    searched = written(TOYS["llama"], tmp_path / "searched")
+    served = written(TOYS["llama"] | changed, tmp_path / "served")
+    assert run(f"model={searched} vllm_model={served.parent} hardware=h100 concurrency=1 input_len=8 output_len=4") == 0
+    assert ("do not hold for the launch file" in " ".join(capsys.readouterr().out.split())) == is_another

@@ -45,3 +45,18 @@ def test_requests_without_tokens_are_left_out_with_a_note(tmp_path):
 def test_a_bad_request_is_named(rows, words, tmp_path):
     with pytest.raises(InputError, match=words):
         read(f"arrival_s,input_len,output_len\n{rows}", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("column", "times", "is_ambiguous"),
+    [
+        ("Timestamp", (0, 1500), True),
+        ("timestamp", (0, 1.5), False),
+        ("timestamp", (1700000000, 1700000002), False),
+        ("arrival_s", (0, 1500), False),
+        ("timestamp_ms", (0, 2000), False),
+    ],
+)
+def test_whole_times_without_a_unit_get_a_warning(column, times, is_ambiguous, tmp_path):
+    read(f"{column},input_len,output_len\n" + "".join(f"{time},5,5\n" for time in times), tmp_path, notes := [])
+    assert ["were read as seconds" in note for note in notes] == [True] * is_ambiguous

@@ -146,10 +146,14 @@ def test_the_steady_capacity_is_what_a_saturated_simulation_serves(lengths, sequ
     assert overloaded.requests_per_second == pytest.approx(saturated.requests_per_second, rel=0.05)
 
 
-def gpus_for_trace(requests, tmp_path, limits=""):
+def traced(requests, tmp_path):
     lines = (",".join(map(str, request)) for request in requests)
     (tmp_path / "trace.csv").write_text("\n".join(["arrival_s,input_len,output_len", *lines]))
-    return gpus_for(f"trace={tmp_path / 'trace.csv'} {limits}")
+    return f"trace={tmp_path / 'trace.csv'}"
+
+
+def gpus_for_trace(requests, tmp_path, limits=""):
+    return gpus_for(f"{traced(requests, tmp_path)} {limits}")
 
 
 def test_a_short_burst_needs_no_more_gpus_where_it_may_wait_wherever_it_lies(tmp_path):
@@ -187,3 +191,44 @@ def test_data_parallel_ranks_take_long_prompts_side_by_side_and_none_takes_a_sha
 
     alone, side_by_side = service(1), service(4)
     assert alone.first_token < side_by_side.first_token < 1.7 * alone.first_token
+
+
+STEADY = [(at / 8, 1000, 20) for at in range(1500)]
+
+
+@pytest.mark.parametrize(
+    ("requests", "replicas"),
+    [
+        ([*STEADY, *((300 + 120 * (at // 50), 1000, 20) for at in range(2000))], 1),
+        ([*STEADY, *((300 + 5 * at, 7000, 20) for at in range(2000))], 1),
+        ([(at / 4, *((4000, 2) if at % 2 else (100, 400))) for at in range(600)], 2),
+        ([(at / 4, *((4000, 2) if at % 2 else (10, 4400))) for at in range(7000)], 2),
+    ],
+    ids=["bursts", "long prompts", "unlike replicas", "unlike replicas for long"],
+)
+def test_a_trace_is_never_judged_faster_than_all_of_its_requests_are_served(requests, replicas, tmp_path):
+    def first_tokens(asked, replicas):
+        plan = workload_of(f"{SMALL} {asked}").plan
+        layout = plan.choices[0][0].but(mbs=64, replicas=replicas)
+        return [plan.simulator.service(layout, of_trial=of_trial).first_token for of_trial in (False, True)]
+
+    # A trace of the slow requests alone is simulated whole, and they are over a tenth of all requests.
+    slow = requests[1::2] if replicas == 2 else requests[len(STEADY) :]
+    least = first_tokens(f"{traced(slow[:500], tmp_path)} percentile=50", 1)[0]
+    assert min(first_tokens(traced(requests, tmp_path), replicas)) >= 0.99 * least
+
+
+def test_num_nodes_counts_the_replicas_that_fit_within_each_node():
+    plan = workload_of(f"{LLAMA} request_rate=99 num_nodes=3 run.tp=2 run.pp=[2,3,5] max_num_batched_tokens=2048").plan
+    most = {
+        layout.world_size: max(count for count in range(1, 9) if plan.offers(layout.but(mbs=mbs[-1], replicas=count)))
+        for layout, mbs in plan.choices
+    }
+    assert most == {4: 6, 6: 3, 10: 1}
+
+
+def test_a_cache_must_hold_the_longest_request_of_a_trace_whatever_the_model_admits(tmp_path):
+    trace = traced([*((at, 100, 100) for at in range(50)), (50, 100_000, 2)], tmp_path)
+    rows = workload_of(f"search_config=llama/70b hardware=h100 {trace} run.pp=1 run.tp=[2,4]").plan.candidates
+    # The weights take 141 GB, and the longest request takes 33 GB.
+    assert {(row.layout.tp, row.status) for row in rows} == {(2, Status.OOM), (4, Status.OK)}

@@ -10,6 +10,7 @@ import pytest
 from hpsearch.core.generation import Generation
 from hpsearch.core.traffic import Answer, Limits, Load, Request, growth
 from hpsearch.workloads.traffic import loads
+from hpsearch.workloads.traffic.peaks import Shares
 from hpsearch.workloads.traffic.scheduler import BLOCK, Capacity, serve
 
 ONE_TOKEN = Generation(input_len=1, output_len=1)
@@ -72,7 +73,20 @@ def test_of_a_long_trace_the_peaks_of_prompts_and_of_answers_are_taken():
     prompts = [Request(600 + number / 10, 5000, 2) for number in range(5)]
     answers = [Request(2000 + number / 10, 10, 500) for number in range(5)]
     trace = np.array(sorted([*(Request(100 * number + 1, 10, 10) for number in range(50)), *prompts, *answers]))
-    load = loads.at_its_peaks(trace, most=10)
+    shares = Shares(trace, 1)
+    load = shares.load(*shares.peaks(15, per_input=1e-4, percentile=95))
     assert [request[1:] for request in load.requests] == [request[1:] for request in (*prompts, *answers)]
     assert [load.requests[at].arrival for at in (0, 4, 5)] == pytest.approx([0, 0.4, 30.4])
-    assert loads.fullest_share(np.array([(0, 1, 1), (1, 9, 9), (2, 1, 1)]), 2).tolist() == [[1, 9, 9]]
+    assert Shares(np.array([(0, 1, 1), (1, 9, 9), (2, 1, 1)]), 2).busiest(1, 1).tolist() == [[1, 9, 9]]
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_peaks_are_requests_of_the_trace_and_no_more_than_were_asked_for(seed):
+    chance = np.random.default_rng(seed)
+    size, most = chance.integers(1, 40, 2).tolist()
+    arrivals = np.cumsum(chance.choice([0, 0.1, 100], size))
+    trace = np.column_stack([arrivals, 1 + chance.permutation(size), chance.integers(1, 9, size)])
+    shares = Shares(trace, int(chance.integers(1, size + 1)))
+    requests = shares.load(*shares.peaks(most, per_input=0.01, percentile=90)).requests
+    assert 0 < len({request.input_len for request in requests}) == len(requests) <= most
+    assert requests[0].arrival == 0 and all(np.diff([request.arrival for request in requests]) >= 0)

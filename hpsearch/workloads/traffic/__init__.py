@@ -26,7 +26,7 @@ from hpsearch.workloads.base import Deployment, Instructions, Verdict
 from hpsearch.workloads.serve import starting
 from hpsearch.workloads.serve.base import Served
 from hpsearch.workloads.traffic.cache import TOO_LONG
-from hpsearch.workloads.traffic.objective import Cheapest, gpus_of, in_words
+from hpsearch.workloads.traffic.objective import Cheapest, gpus_of, in_words, nodes_of
 from hpsearch.workloads.traffic.plan import TrafficPlan
 from hpsearch.workloads.traffic.strategy import LoadTesting
 from hpsearch.workloads.traffic.view import TrafficView
@@ -111,10 +111,9 @@ class ServeTraffic(Served):
             best := replace(self, most_gpus=None, space=space).as_planned(None).ranked
         ):
             return None
-        layout = best[0].layout
-        if gpus_of(layout) <= (self.most_gpus or math.inf):
+        layout, each = best[0].layout, self.job.hardware.gpus_per_node
+        if (nodes := nodes_of(layout, each)) * each <= (self.most_gpus or math.inf):
             return f"The prediction is that replicas={layout.replicas} would do." if is_listed else None
-        nodes = math.ceil(gpus_of(layout) / self.job.hardware.gpus_per_node)
         return f"The prediction is that {counted(gpus_of(layout), 'GPU')} would do: set num_nodes={nodes}."
 
     def write_winner_files(self, verdict: Verdict, deployment: Deployment, folder: ResultsFolder) -> Instructions:
@@ -128,17 +127,21 @@ class ServeTraffic(Served):
                 refusals.append(f"No {path.name} is written: {refusal}.")
                 continue
             script = server.script(self.job, result.layout)
-            script = replace(script, usage=f"{_how_many(result.layout)}\n{script.usage}".strip())
+            how_many = _how_many(result.layout, self.job.hardware.gpus_per_node)
+            script = replace(script, usage=f"{how_many}\n{script.usage}".strip())
             heading = f"For {server.title}: row 1 of {folder.summary.name}, {view.describe(result)}."
             write_atomically(path, script.text([heading, *remarks]))
             launch = starting(path, server, script)
         return Instructions(launch, refusals) if launch else Instructions(Step(" ".join(refusals)))
 
 
-def _how_many(layout: Layout) -> str:
+def _how_many(layout: Layout, gpus_per_node: int) -> str:
+    nodes = nodes_of(layout.but(replicas=1), gpus_per_node)
+    spread = f"A replica takes {nodes} nodes. Run the script on each, with NODE_RANK and MASTER_ADDR set."
     if layout.replicas == 1:
-        return ""
-    return (
-        f"It starts one replica. Run {layout.replicas} behind a load balancer, each with a port of its own and "
-        f"{counted(layout.world_size, 'GPU')} in its CUDA_VISIBLE_DEVICES."
-    )
+        return spread * (nodes > 1)
+    several = f"It starts one replica. Run {layout.replicas} behind a load balancer"
+    if nodes > 1:
+        return f"{several}. {spread}"
+    gpus = counted(layout.world_size, "GPU")
+    return f"{several}, each with a port of its own and {gpus} in its CUDA_VISIBLE_DEVICES."

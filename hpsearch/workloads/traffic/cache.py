@@ -53,7 +53,8 @@ class Caches:
         self._stages = Stages(job.model.layer_kinds, layout).each
         self._weights = [weight_bytes(job.model, stage, self._part, stored) for stage in self._stages]
         self._sizes = [self._size(stage, self._length) for stage in self._stages]
-        self._longest = max(job.traffic.max_model_len or 0, self._length)
+        self._longest_request = max(job.traffic.longest, self._length)
+        self._longest = max(job.traffic.max_model_len or 0, self._longest_request)
         self._of_longest = [self._size(stage, self._longest).of(self._longest) for stage in self._stages]
         self._passing = [self._passing_bytes(stage) for stage in self._stages]
         self._working = max(map(self._working_bytes, job.model.layer_blocks))
@@ -87,12 +88,13 @@ class Caches:
             )
         at = self.memory(1)[1]
         beside, limit = self._beside_cache(at, 1).total, readable(self._limit)
-        if beside + self._sizes[at].of(self._length) > self._limit:
-            return f"needs {readable(beside + self._sizes[at].of(self._length))} of the {limit} that it may use"
+        request = self._longest_request
+        if (needed := beside + self._size(self._stages[at], request).of(request)) > self._limit:
+            return f"needs {readable(needed)} of the {limit} that it may use"
         fitting = 2 ** int(math.log2(max(self._longest * (self._limit - beside) / self._of_longest[at], 1)))
         return (
             f"its KV cache of {readable(self._limit - beside)} {TOO_LONG} of {self._longest:,} tokens, so the server "
-            f"would not start. It would start with max_model_len={max(fitting, self._length)}"
+            f"would not start. It would start with max_model_len={max(fitting, request)}"
         )
 
     def capacity(self, sequences: int) -> Capacity:

@@ -9,9 +9,6 @@ from hpsearch.core.traffic import Load, Request
 
 _SEED = 0
 _FEWEST_TO_WARM_UP, _FEWEST_COUNTED = 4, 400
-_SHORTEST_SPAN, _BETWEEN_PEAKS = 0.001, 30  # seconds
-
-Requests = np.typing.NDArray[np.float64]  # one row for each request, with the fields of Request
 
 
 def at_a_rate(generation: Generation, rate: float, in_flight: float, counted: int) -> Load:
@@ -34,27 +31,6 @@ def of_users(generation: Generation, users: int, counted: int) -> Load:
 def enough(in_flight: int, is_closed: bool) -> int:
     """The number of requests that a simulation measures. A closed-loop load has no bursts, so it needs fewer."""
     return max(2 * in_flight, _FEWEST_COUNTED // 2) if is_closed else max(6 * in_flight, _FEWEST_COUNTED)
-
-
-def fullest_share(trace: Requests, replicas: int) -> Requests:
-    """Distributes a trace round-robin over the replicas, and returns the share with the most tokens."""
-    own = np.bincount(np.arange(len(trace)) % replicas, trace[:, 1] + trace[:, 2]).argmax()
-    return trace[own::replicas]
-
-
-def at_its_peaks(share: Requests, most: int) -> Load:
-    """The whole trace if it is short, or else its two stretches with the highest input and output token rates."""
-    kept = np.arange(len(share))
-    if len(share) > most:
-        count = max(most // 2, 1)
-        spans = share[count - 1 :, 0] - share[: len(share) - count + 1, 0] + _SHORTEST_SPAN
-        sums = np.cumsum(np.vstack([[0, 0], share[:, 1:]]), axis=0)
-        starts = ((sums[count:] - sums[:-count]) / spans[:, None]).argmax(axis=0)
-        kept = np.union1d(*(kept[start : start + count] for start in starts))
-    gaps = np.diff(share[kept, 0], prepend=share[kept[0], 0])
-    gaps = np.where(np.diff(kept, prepend=kept[0]) > 1, np.minimum(gaps, _BETWEEN_PEAKS), gaps)
-    rows = zip(np.cumsum(gaps).tolist(), *share[kept, 1:].astype(int).T.tolist(), strict=True)
-    return Load([Request(*row) for row in rows], slice(len(kept)))
 
 
 def as_benchmarks_do(generation: Generation, users: int, rounds: int, shortest: float) -> Load:

@@ -1,5 +1,6 @@
 """The objective of the search under traffic."""
 
+import math
 from dataclasses import dataclass, field
 
 from hpsearch.core.layout import Layout
@@ -55,6 +56,12 @@ def grid_of(layout: Layout) -> Layout:
 
 def gpus_of(layout: Layout) -> int:
     return layout.world_size * layout.replicas
+
+
+def nodes_of(layout: Layout, gpus_per_node: int) -> int:
+    """The nodes that all replicas take. A replica shares a node only if it fits within it."""
+    together = max(gpus_per_node // layout.world_size, 1)
+    return math.ceil(layout.replicas / together) * math.ceil(layout.world_size / gpus_per_node)
 
 
 def service_of(result: Result) -> Service:

@@ -1,5 +1,6 @@
 """The deployments that could serve the traffic, each with its simulated performance."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -17,7 +18,7 @@ from hpsearch.core.trial import Status
 from hpsearch.models.quantized import group_refusal
 from hpsearch.plan.base import Plan
 from hpsearch.workloads.serve.plan import grids, placement_refusal
-from hpsearch.workloads.traffic.objective import Cheapest, grid_of, unsized
+from hpsearch.workloads.traffic.objective import Cheapest, grid_of, nodes_of, unsized
 from hpsearch.workloads.traffic.simulator import Simulator
 from hpsearch.workloads.traffic.sizing import Sizing
 
@@ -145,17 +146,26 @@ class TrafficPlan(Plan):
             gpus = layout.world_size * min(self.space.listed.get("replicas") or (1,))
             if self._most_gpus and gpus > self._most_gpus:
                 return f"it needs {gpus:,} GPUs, but num_nodes gives only {self._most_gpus:,}"
+            if min(self.space.listed.get("replicas") or (1,)) > self._most_replicas(layout):
+                return "its replicas do not fit on the nodes of num_nodes without sharing some"
             return "some of its replicas would get no request"
         return grid_refusal(self.job, self.server, layout, self.stored) or self.space.refusal(
             replica_of(self.job, layout), layout
         )
 
     def _replicas(self, layout: Layout) -> Sequence[int]:
-        traffic, most = self.traffic, (self._most_gpus or MOST_GPUS) // layout.world_size
+        traffic, most = self.traffic, self._most_replicas(layout)
         most = min(most, traffic.users or len(traffic.trace) or most)
         if listed := self.space.listed.get("replicas"):
             return [count for count in sorted(listed) if count <= most]
         return range(1, (most if traffic.is_given else min(most, 1)) + 1)
+
+    def _most_replicas(self, layout: Layout) -> int:
+        if not self._most_gpus:
+            return MOST_GPUS // layout.world_size
+        each = min(self.job.hardware.gpus_per_node, self._most_gpus)
+        counts, nodes = range(1, self._most_gpus + 1), self._most_gpus // each
+        return bisect_right(counts, nodes, key=lambda count: nodes_of(layout.but(replicas=count), each))
 
     def _estimate(self, layout: Layout) -> TrafficEstimate:
         caches = self.simulator.caches(layout)

@@ -63,6 +63,11 @@ class Replica:
         )
         return max(1 / self.capacity - per_output * generation.output_len, 0) / generation.input_len, per_output
 
+    def seconds_per_prompt_token(self) -> float:
+        """In a step that has nothing but prompts."""
+        tokens, steps = self.layout.batched_tokens, self.layout.dp * self.layout.pp
+        return self._step_time(0, 0, [(0, 0, tokens)] * steps) / (tokens * steps)
+
     def in_flight(self, rate: float) -> int:
         """About how many sequences run at once under `rate` requests per second."""
         return bisect_left(range(self.most_sequences), rate, lo=1, key=lambda count: self.steady(count)[0])

@@ -17,7 +17,7 @@ from hpsearch.report.terminal import figure
 from hpsearch.report.view import Cells, Columns, Timing, ahead_by
 from hpsearch.workloads.serve.view import ServedView
 from hpsearch.workloads.traffic.objective import Cheapest, gpus_of, in_words, service_of
-from hpsearch.workloads.traffic.simulator import MOST_OF_A_TRACE
+from hpsearch.workloads.traffic.simulator import WHOLE_TRACE
 
 _TTFT, _TPOT, _PER_GPU = "TTFT [ms]", "TPOT [ms]", "Output Tokens per Second per GPU"
 _LATENCY, _PER_USER = "Latency [ms]", "Output Tokens per Second per User"
@@ -41,7 +41,7 @@ _COLUMNS = Columns(
 )
 _PREDICTION_ERROR = 0.85  # of a limit, beyond which the simulation's usual error could take row 1 over it
 _LONG_WAIT = 2  # seconds
-_CUT_TRACE = f"Where a replica gets over {MOST_OF_A_TRACE:,} of its requests, the times are those at the trace's peaks."
+_CUT_TRACE = f"The trace has over {WHOLE_TRACE:,} requests, so the predicted times are those at its worst peak."
 _OFTEN = 0.02  # preemptions for each request
 
 
@@ -135,7 +135,7 @@ class TrafficView(ServedView):
             f"{share} may take at most {stated}."
             if stated
             else f"No limit is set. TTFT and TPOT are given at percentile {limits.percentile:g}.",
-            *[_CUT_TRACE] * (len(traffic.trace) > MOST_OF_A_TRACE),
+            *[_CUT_TRACE] * (len(traffic.trace) > WHOLE_TRACE),
             *self.model_notes(),
         ]
 
