@@ -7,6 +7,7 @@ from dataclasses import replace
 from hpsearch.backends.registry import USUAL_BACKEND
 from hpsearch.config.request import Request
 from hpsearch.config.short_keys import shortened
+from hpsearch.core.errors import InputError
 from hpsearch.core.result import Ranking
 from hpsearch.core.trial import Source
 from hpsearch.report.conclusion import Conclusion, Step, as_warnings
@@ -30,7 +31,17 @@ def conclude(view: View, ranking: Ranking, warnings: Sequence[str], launch: Step
 
 def after_a_plan(request: Request) -> Step:
     instead = request.workload.another_trainer(request.deployment)
-    return instead or Step.running("To get the launch files, run the search:", request.deployment.arguments)
+    return instead or from_a_plan(request, "To get the launch files, run the search:", request.deployment.arguments)
+
+
+def from_a_plan(request: Request, purpose: str, arguments: Sequence[str]) -> Step:
+    """The search that follows a plan, unless its engine cannot search with the plan's profile."""
+    try:
+        request.deployment.engine.profile_for(request.deployment.production, request.asked_profile, runs_trials=True)
+    except InputError:
+        why = "For launch files, name your trainer with engine in place of engine.profile."
+        return Step.running(f"{why} To see where the winner's time and memory go:", [*arguments, "action=explain"])
+    return Step.running(purpose, arguments)
 
 
 def after_a_search(request: Request, ranking: Ranking, is_finished: bool, advised: Step | None) -> Step:

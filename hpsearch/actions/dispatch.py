@@ -50,9 +50,9 @@ def run(given: Given, on_conclusion: Callable[[Conclusion], None] = lambda concl
 
         profile.run(request, settings.layout)
     else:
+        alike = settings.with_model_size(request.recommended_size) if request.recommended_size else settings
         others = {
-            card: build_request(settings.for_card(card), given, detect_machine())
-            for card in settings.hardware.cards[1:]
+            card: build_request(alike.for_card(card), given, detect_machine()) for card in settings.hardware.cards[1:]
         }
         for conclusion in _run_searches(settings, given, {settings.hardware.cards[0]: request} | others):
             on_conclusion(conclusion)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from hpsearch.actions.conclusion import NO_LAUNCH_FILE, with_short_keys
+from hpsearch.actions.conclusion import NO_LAUNCH_FILE, from_a_plan, with_short_keys
 from hpsearch.config.request import Request
 from hpsearch.config.short_keys import full_key
 from hpsearch.core.knobs import in_words
@@ -30,6 +30,7 @@ class Option:
     request: Request
     training: Pretrain
     best: Result | None
+    recommended_size: float | None = None  # in billions, if hpsearch chose the size of the comparison's model
 
     @property
     def nodes(self) -> int:
@@ -164,7 +165,7 @@ def _too_close(
 
 def _search_on(option: Option) -> Step:
     arguments = _arguments(option, hardware=option.card, num_nodes=option.nodes)
-    return Step.running("To rank its layouts and get the launch files:", arguments)
+    return from_a_plan(option.request, "To rank its layouts and get the launch files:", arguments)
 
 
 def _with_more_nodes(nearest: Option) -> Step | None:
@@ -182,7 +183,8 @@ def _with_more_nodes(nearest: Option) -> Step | None:
 
 
 def _arguments(option: Option, **changed: object) -> list[str]:
-    """The user's arguments with these changes. The global batch stays that of the comparison."""
+    """The user's arguments with these changes. The model and the global batch stay those of the comparison."""
+    changed |= {"model_size_in_b": f"{option.recommended_size:g}"} if option.recommended_size else {}
     changed["global_batch_size"] = option.training.job.global_batch_size
     replaced = {*map(full_key, changed), *["hardware.card"] * ("hardware" in changed)}
     kept = [one for one in option.request.deployment.arguments if one.partition("=")[0] not in replaced]

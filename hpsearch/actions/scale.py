@@ -66,18 +66,19 @@ def run(requests: dict[str, Request]) -> Conclusion:
 
 
 def _options(requests: dict[str, Request]) -> Iterator[Option]:
-    first = next(iter(requests.values())).job
+    first = next(iter(requests.values()))
     jobs = {card: with_own_rates(one.job, one.calibration, launcher=None) for card, one in requests.items()}
     pairs = [(card, nodes) for card, request in requests.items() for nodes in request.training.node_counts]
     previous = None
     for card, nodes in with_progress(pairs, "Planning each card and node count"):
-        job = replace(jobs[card], model=first.model, global_batch_size=first.global_batch_size).on_nodes(nodes)
+        job = replace(jobs[card], model=first.job.model, global_batch_size=first.job.global_batch_size)
+        job = job.on_nodes(nodes)
         training = requests[card].training
         training = replace(training, job=job, space=replace(training.space, baseline=None))
         if previous:
             training.plan.cost.reuse(previous.plan.cost)
         previous = training
-        yield Option(card, requests[card], training, training.planned_winner())
+        yield Option(card, requests[card], training, training.planned_winner(), first.recommended_size)
 
 
 def _cells(option: Option) -> Cells:

@@ -117,18 +117,23 @@ def affordable_parameters(days: float, gpus: int, tflops_per_gpu: float, tokens:
     return days * 86400 * gpus * tflops_per_gpu * 1e12 / (8 * tokens)
 
 
+def recommended_size(train: TrainSettings, gpus: int) -> float | None:
+    """Returns the billions of parameters that train in time, or None if the keys say which model it is."""
+    if train.model_size_in_b is not None or train.hf_config or (train.num_layers and train.hidden_size):
+        return None
+    return affordable_parameters(train.max_training_days, gpus, train.tflops_per_gpu, train.num_tokens_in_b * 1e9) / 1e9
+
+
 def _size(train: TrainSettings, gpus: int, notes: list[str]) -> float:
-    if train.model_size_in_b is not None:
-        return train.model_size_in_b * 1e9
-    if train.num_layers and train.hidden_size:
-        return 12 * train.num_layers * train.hidden_size**2  # only to pick the proportions that are not given
-    days, tokens = train.max_training_days, train.num_tokens_in_b
-    parameters = affordable_parameters(days, gpus, train.tflops_per_gpu, tokens * 1e9)
-    notes.append(
-        f"Recommended size: {parameters / 1e9:.3g}B parameters, the most that {gpus} GPUs at "
-        f"{train.tflops_per_gpu:g} TFLOP/s train on {tokens:g}B tokens in {days:g} days."
-    )
-    return parameters
+    if size := recommended_size(train, gpus):
+        notes.append(
+            f"Recommended size: {size:.3g}B parameters, the most that {gpus} GPUs at {train.tflops_per_gpu:g} TFLOP/s "
+            f"train on {train.num_tokens_in_b:g}B tokens in {train.max_training_days:g} days."
+        )
+    if size := size or train.model_size_in_b:
+        return size * 1e9
+    assert train.num_layers and train.hidden_size
+    return 12 * train.num_layers * train.hidden_size**2  # only to pick the proportions that are not given
 
 
 def _shape_from_config(train: TrainSettings, notes: list[str]) -> Transformer:

@@ -14,7 +14,7 @@ from hpsearch.config.hardware import resolve_hardware
 from hpsearch.config.huggingface import name_of
 from hpsearch.config.knob_keys import listed_values
 from hpsearch.config.legacy import with_custom_config
-from hpsearch.config.model import resolve_model, size_name_of, usual_batch
+from hpsearch.config.model import recommended_size, resolve_model, size_name_of, usual_batch
 from hpsearch.config.numerics import libraries_of, with_numerics
 from hpsearch.config.observations import read_observations
 from hpsearch.config.prices import price_of
@@ -58,6 +58,8 @@ class Request:
     calibration: Calibration | None
     trackers: tuple[Tracker, ...]
     is_a_comparison: bool = False  # true if a plan compares several node counts or cards
+    recommended_size: float | None = None  # in billions, if the model was sized for these GPUs
+    asked_profile: str | None = None  # the value of engine.profile
 
     @property
     def job(self) -> Job:
@@ -166,6 +168,8 @@ def build_request(settings: Settings, given: Given, machine: Machine) -> Request
         calibration=calibration if is_this_machine else None,
         trackers=resolve_trackers(settings),
         is_a_comparison=bool(train.num_nodes[1:] or settings.hardware.cards[1:]),
+        recommended_size=None if shape else recommended_size(train, hardware.world_size),
+        asked_profile=settings.engine.profile,
     )
 
 

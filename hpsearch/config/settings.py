@@ -233,6 +233,11 @@ class Settings(Section):
     def for_card(self, card: str) -> "Settings":
         return self.model_copy(update={"hardware": self.hardware.model_copy(update={"card": card})})
 
+    def with_model_size(self, billions: float) -> "Settings":
+        train = self.search_config.train_settings.model_copy(update={"model_size_in_b": billions})
+        config = self.search_config.model_copy(update={"train_settings": train})
+        return self.model_copy(update={"search_config": config})
+
     def of_own_job(self, own: OwnJob) -> "Settings":
         other = self.model_copy()
         other._own_job = own

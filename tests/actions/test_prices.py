@@ -95,6 +95,23 @@ def test_a_comparison_that_misses_its_deadline_leads_to_one_that_meets_it(said):
     assert {row["Hardware"] for row in read_rows(Path("out/scaling.csv"))} == {"a100", "h100"}
 
 
+@pytest.mark.parametrize("cards", ["hardware=[gb200,h100] num_nodes=[2,16]", "hardware=[a100,v100] num_nodes=[2,4]"])
+def test_the_next_command_keeps_the_model_that_a_comparison_sized(cards, said):
+    def model(output):
+        return re.findall(r"[\d.]+[MB] parameters in \d+ layers of width \d+", output)
+
+    output = said(f"action=plan search_config=gpt3/unknown_size engine=megatron max_training_days=5 mbs=4 cp=1 {cards}")
+    assert output.count("Recommended size") == 1 and len(model(output)) == 1
+    assert model(said(next_command(output))) == model(output)
+
+
+@pytest.mark.parametrize("nodes", ["2", "[2,4]"])
+def test_a_plan_with_another_profile_leads_to_a_command_that_runs(nodes, said):
+    output = said(f"{JOB} hardware=h100 num_nodes={nodes}")
+    assert "name your trainer with engine" in output
+    said(next_command(output))
+
+
 def test_a_second_option_that_may_be_late_is_not_offered_as_safe(said):
     said(job := f"{JOB} hardware=[h100,b200] num_nodes=4 prices.h100=2 prices.b200=1")
     (days,) = (float(row["Days to Train"]) for row in read_rows(Path("out/scaling.csv")) if row["Hardware"] == "h100")
