@@ -101,9 +101,8 @@ def _starter(script: LaunchScript, nodes: int) -> tuple[list[str], str]:
     names = " and ".join(script.needed_arguments)
     needs = f"Your script uses {names}, so add its arguments to the command below. " * bool(names)
     if "#SBATCH" not in script.text:
-        return ["bash"], needs + f"The job has {nodes} nodes: run the command wherever you run your script. " * (
-            nodes > 1
-        )
+        where = f"The job has {nodes} nodes: run the command wherever you run your script. " * (nodes > 1)
+        return ["bash"], needs + where
     has_nodes = nodes == 1 or script.header.get("nodes", "").isdecimal()  # without a count, sbatch gives one node
     return ["sbatch", *[f"--nodes={nodes}"] * (not has_nodes)], needs
 
