@@ -143,10 +143,11 @@ class TrafficPlan(Plan):
         if layout.ep not in (1, layout.tp * layout.dp):
             return f"EP {layout.ep} is not a multiple of TP {layout.tp}, and EP must span all ranks of a stage"
         if not self._replicas(layout):
-            gpus = layout.world_size * min(self.space.listed.get("replicas") or (1,))
+            fewest = min(self.space.listed.get("replicas") or (1,))
+            gpus = layout.world_size * fewest
             if self._most_gpus and gpus > self._most_gpus:
                 return f"it needs {gpus:,} GPUs, but num_nodes gives only {self._most_gpus:,}"
-            if min(self.space.listed.get("replicas") or (1,)) > self._most_replicas(layout):
+            if fewest > self._most_replicas(layout):
                 return "its replicas do not fit on the nodes of num_nodes without sharing some"
             return "some of its replicas would get no request"
         return grid_refusal(self.job, self.server, layout, self.stored) or self.space.refusal(
