@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -69,14 +69,21 @@ class Loop:
                     return self.method.when_done
                 in_line = min(len(wanted) - 1, self.limits.max_trials - len(trials) - len(running))
                 self.progress.started(list(running.values()), max(in_line, 0))
-                while not (done := wait(running, _NEWS_SECONDS, FIRST_COMPLETED).done):
-                    self.progress.waiting()
-                for future in sorted(done, key=lambda future: future.exception() is not None):
+                for future in sorted(self._first_to_end(running), key=lambda future: future.exception() is not None):
                     trials.append(Trial(running.pop(future).layout, future.result()))
                     self.store.add(trials[-1])
                     self.progress.finished(len(trials), trials[-1], self.method.results(trials))
         finally:
             pool.shutdown(wait=False)  # on Ctrl-C, closing the launcher is what ends a running trial
+
+    def _first_to_end(self, running: Collection[Future[Outcome]]) -> set[Future[Outcome]]:
+        """Wakes every second, because a Ctrl-C that the kernel hands to a trial's thread does not end this wait."""
+        seconds = 0
+        while not (done := wait(running, 1, FIRST_COMPLETED).done):
+            seconds += 1
+            if seconds % _NEWS_SECONDS == 0:
+                self.progress.waiting()
+        return done
 
     def _wanted(self, trials: Sequence[Trial], running: Sequence[Order]) -> list[Order]:
         left = self.limits.max_trials - len(trials) - len(running)

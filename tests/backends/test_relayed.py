@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -67,11 +68,17 @@ def held(count=2):
     return pids()
 
 
+@contextmanager
 def controller(keys, *more):
+    """A failed test shows what the search printed, and does not wait for it."""
     Path("hold").touch()
-    return subprocess.Popen(
-        [sys.executable, MAIN, *JOB, *keys, *ONE, *more], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
+    command = [sys.executable, MAIN, *JOB, *keys, *ONE, *more]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as search:
+        try:
+            yield search
+        finally:
+            search.kill()
+            print(search.stdout.read())
 
 
 def meanwhile(mishap):

@@ -1,3 +1,6 @@
+import signal
+import threading
+import time
 from itertools import permutations
 
 import pytest
@@ -8,7 +11,7 @@ from hpsearch.plan.training import base_of
 from hpsearch.search.ranking import judge_all, rank
 from hpsearch.search.store import STORE_FILE
 from tests.builders import GPT, job, layout, plan
-from tests.search.simulated import search, timed
+from tests.search.simulated import QUIET, search, timed
 
 TOY = plan(job(GPT, gpus=2, batch=8, usable_memory=1))
 
@@ -51,6 +54,31 @@ def test_a_search_killed_in_mid_write_keeps_its_trials_and_runs_only_the_rest(tm
     assert [result.layout for result in results] == ran
     assert len(set(ran)) == 10
     assert "limit_search_runs" in reason
+
+
+def test_ctrl_c_stops_a_search_in_mid_trial_even_if_the_trials_thread_receives_it(tmp_path):
+    """The kernel may hand a signal to any thread, and often does to one that is starting kubectl or squeue."""
+    stopped, ended = threading.Event(), threading.Event()
+
+    def run(order):
+        time.sleep(0.2)  # until the loop waits
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        stopped.wait(30)
+        ended.set()
+        return timed(1)
+
+    with pytest.raises(KeyboardInterrupt):
+        search(TOY, tmp_path, run, max_trials=1)
+    assert not ended.is_set()
+    stopped.set()
+
+
+def test_a_long_trial_gives_news_while_it_runs(tmp_path, monkeypatch):
+    news = threading.Event()
+    monkeypatch.setattr("hpsearch.search.loop._NEWS_SECONDS", 1)
+    monkeypatch.setattr(QUIET, "waiting", news.set)
+    (result,), _ = search(TOY, tmp_path, lambda order: timed(1 if news.wait(30) else 2), max_trials=1)
+    assert result.step_time == 1
 
 
 def test_a_failed_trial_is_run_again_only_on_request(tmp_path):
