@@ -37,7 +37,8 @@ class Node:
             order,
             int(os.environ.get("JOB_COMPLETION_INDEX", 0) if order["node"] is None else order["node"]),
         )
-        self.folder, self.ending = Path(tempfile.mkdtemp(prefix="hpsearch-")), threading.Event()
+        self.folder = Path(tempfile.mkdtemp(prefix="hpsearch-"))
+        self.is_ending = False  # a signal handler sets it, and could deadlock on the lock of a threading.Event
         self.running: dict[int, subprocess.Popen[bytes]] = {}
         self.sent: dict[str, Any] = {}  # by file name: the bytes sent of a log, or the version sent of another file
         self.started_at: float | None = None
@@ -48,11 +49,11 @@ class Node:
             self.rendezvous()
         kills = _oom_kills()
         deadline = time.monotonic() + self.order["max_seconds"]
-        if not self.ending.is_set():
+        if not self.is_ending:
             self.start()
             self.started_at = time.monotonic()
             self.send()
-        while self.running and not self.ending.wait(_POLL_SECONDS) and time.monotonic() < deadline:
+        while self.running and self.goes_on_after(_POLL_SECONDS) and time.monotonic() < deadline:
             codes = {number: process.poll() for number, process in list(self.running.items())}
             self.relay()
             for number, code in codes.items():
@@ -60,8 +61,15 @@ class Node:
                     del self.running[number]
                     is_set_up = (self.folder / STARTED_FILE).exists()
                     self.send(process=number, code=code, oom=_oom_kills() > kills, set_up=is_set_up)
-        if self.running and not self.ending.is_set():
+        if self.running and not self.is_ending:
             self.send(timeout=True)
+
+    def stop(self, *_: object) -> None:
+        self.is_ending = True
+
+    def goes_on_after(self, seconds: float) -> bool:
+        time.sleep(seconds)
+        return not self.is_ending
 
     def send(self, **message: object) -> None:
         if self.started_at is not None:
@@ -88,14 +96,14 @@ class Node:
             family = socket.AF_INET6 if has_ipv6 else socket.AF_INET
             with socket.create_server(("", address[1]), family=family, dualstack_ipv6=has_ipv6) as server:
                 met: list[socket.socket] = []
-                while len(met) < others and not self.ending.is_set():
+                while len(met) < others and not self.is_ending:
                     met += [server.accept()[0] for _ in select.select([server], [], [], _POLL_SECONDS)[0]]
             for peer in met:
                 peer.close()
             return
-        while not self.ending.wait(0.2):
+        while self.goes_on_after(0.2):
             with suppress(OSError), socket.create_connection(address, 5) as first:
-                while not (self.ending.is_set() or select.select([first], [], [], _POLL_SECONDS)[0]):
+                while not (self.is_ending or select.select([first], [], [], _POLL_SECONDS)[0]):
                     pass
                 return
 
@@ -123,7 +131,7 @@ class Node:
                 if path.suffix == ".log":
                     at = self.sent.get(path.name, 0)
                     file.seek(max(at, version[1] - 16 * _CHUNK) if is_last else at)
-                    while file.tell() < version[1] and (is_last or not self.ending.is_set()):
+                    while file.tell() < version[1] and (is_last or not self.is_ending):
                         self.send(log=path.name, at=file.tell(), text=_text(file.read(_CHUNK)))
                     self.sent[path.name] = file.tell()
                 elif self.sent.get(path.name) != version and version[1] < _LARGEST_FILE:
@@ -149,7 +157,7 @@ class Node:
         """Ends the launch once the controller is gone, even if the main thread is stuck on the dead connection."""
         while select.select([0], [], [], self.order["silence_seconds"])[0] and os.read(0, 4096):
             pass
-        self.ending.set()
+        self.stop()
         time.sleep(3 * _GRACE_SECONDS)
         self.end()
         shutil.rmtree(self.folder, ignore_errors=True)
@@ -160,7 +168,7 @@ def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     node = Node(json.loads(Path(sys.argv[1]).read_text() if sys.argv[1:] else sys.stdin.buffer.readline()))
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
-        signal.signal(number, lambda *_: node.ending.set())
+        signal.signal(number, node.stop)
     if not sys.argv[1:]:
         threading.Thread(target=node.listen, daemon=True).start()
     try:
