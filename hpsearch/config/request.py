@@ -96,7 +96,7 @@ def build_request(settings: Settings, given: Given, machine: Machine) -> Request
     if settings.layout and settings.action not in ("explain", "profile"):
         raise InputError("layout is allowed only with action=explain or profile. To narrow a search, list its sizes.")
     is_open = own_job and f"{_TRAIN}global_batch_size" not in given.values  # ignore a preset's batch
-    batch = own_job.global_batch(hardware.world_size) if own_job and is_open else train.global_batch_size
+    batch = own_job.global_batch(own_job.own_gpus(hardware)) if own_job and is_open else train.global_batch_size
     job = Job(
         model=model,
         hardware=hardware,
@@ -130,7 +130,7 @@ def build_request(settings: Settings, given: Given, machine: Machine) -> Request
         is_the_engine, production = production is engine, production.with_recipe(baseline=space.baseline)
         testbed = replace(testbed, trainer=(engine := production if is_the_engine else engine))
         observed += runs_in_logs(own_job, job, profile, space.baseline, notes)
-        notes += own_job.notes
+        notes += [*own_job.notes, *own_job.notes_on(hardware)]
     fixed_keys = frozenset(settings.hardware.model_extra or ())
     calibration = Calibration(folder=results / ".calibration", machine=machine, fixed_keys=fixed_keys)
     workload = (Finetune if job.finetuning else Pretrain)(

@@ -82,10 +82,15 @@ class LaunchScript:
             raise InputError(f"{self.path} may start a trainer in several ways, at lines {lines}. Keep one of them.")
         return found[0]
 
+    @property
+    def has_srun(self) -> bool:
+        return _srun_in((*self.call.outer, *self.call.words)) is not None
+
     @cached_property
     def srun(self) -> dict[str, str]:
-        words = [text_of(word) for word in (*self.call.outer, *self.call.words)]
-        return slurm.leading_options(words[words.index("srun") + 1 :])[0] if "srun" in words else {}
+        """The options of the srun that starts the trainer. There may be none, even if it `has_srun`."""
+        at = _srun_in(words := (*self.call.outer, *self.call.words))
+        return {} if at is None else slurm.leading_options(list(map(text_of, words[at + 1 :])))[0]
 
     @property
     def command(self) -> list[Word]:
@@ -96,20 +101,25 @@ class LaunchScript:
                 f"{self.path}, line {self.line_of(self.call.at)}, starts its trainer with {mpi}, which from_job cannot "
                 "read. Give it a copy of the script that uses torchrun or srun."
             )
-        if "srun" not in texts:
+        if (at := _srun_in(words)) is None:
             return words
-        at = texts.index("srun")
         return words[:at] + words[at + 1 + slurm.leading_options(texts[at + 1 :])[1] :]
 
     @cached_property
     def launcher(self) -> Launcher:
-        return Launcher(self.call, self.exported)
+        return Launcher(self.call, self.exported, self._differs_by_node)
+
+    def _differs_by_node(self, word: Word) -> bool:
+        """What the script's own shell expands before srun starts, such as $SLURM_NODEID, is the same on every node."""
+        before = (call for call in self.calls if self.has_srun and _srun_in(call.outer) is None)
+        expanded = {char.trail[:1] for call in before for one in call.words for char in one if not char.is_known}
+        return any(not char.is_known and char.trail[:1] not in expanded for char in word)
 
     @property
     def nodes_and_gpus(self) -> tuple[int | None, int | None]:
         """The number of nodes, and of GPUs on each node."""
         nodes, gpus = slurm.asked_for(self.header, self.srun, self.nodes)
-        nodes = self.launcher.nodes or nodes
+        nodes = self.launcher.nodes(nodes)
         if self.launcher.starts_ranks:
             return nodes, self.launcher.gpus(nodes or self.nodes or 1) or gpus
         asked = self.header | self.srun  # without a launcher, each Slurm task is a rank
@@ -168,6 +178,10 @@ class LaunchScript:
 
     def line_of(self, offset: int) -> int:
         return self.text.count("\n", 0, offset) + 1
+
+
+def _srun_in(words: Sequence[Word]) -> int | None:
+    return next((at for at, word in enumerate(words) if text_of(word).rpartition("/")[2] == "srun"), None)
 
 
 def _from_the_program(texts: Sequence[str]) -> Sequence[str]:

@@ -23,6 +23,7 @@ _LOCAL = re.compile(r"localhost|127\.")
 class Launcher:
     call: Call
     exported: Callable[[str], str | None]  # the value that the script gives an environment variable
+    differs_by_node: Callable[[Word], bool]
 
     @cached_property
     def name(self) -> str:
@@ -33,9 +34,12 @@ class Launcher:
     def starts_ranks(self) -> bool:
         return bool(self.name or self._text(*_RANKS))
 
-    @property
-    def nodes(self) -> int | None:
-        return whole(self._text(*_NODES)) or (1 if self.is_for_one_node else None)
+    def nodes(self, allocated: int | None) -> int | None:
+        """The nodes that it runs on. With an elastic range such as 1:4, it takes as many as it can."""
+        counts = list(map(whole, self._text(*_NODES).split(":")))
+        if (fewest := counts[0]) and (most := counts[-1]):
+            return min(max(allocated or most, fewest), most)
+        return 1 if self.is_for_one_node else allocated
 
     def gpus(self, nodes: int) -> int | None:
         """The ranks that it starts on each of this many nodes."""
@@ -68,7 +72,8 @@ class Launcher:
             return not _LOCAL.match(self.exported("MASTER_ADDR") or "")
         options = self._options
         addresses, ranks = ([options[key] for key in keys if key in options] for keys in (_ADDRESS, _NODE_RANK))
-        has_rank = not any(map(is_known, ranks)) if ranks else "rdzv-endpoint" in options  # a rendezvous gives ranks
+        # Every rendezvous but the default, static one gives the nodes their ranks.
+        has_rank = self._text("rdzv-backend") not in ("", "static") or any(map(self.differs_by_node, ranks))
         return has_rank and any(not is_known(word[:1]) for word in addresses)
 
     @cached_property

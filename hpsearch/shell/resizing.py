@@ -29,7 +29,7 @@ def on_nodes(script: LaunchScript, own_nodes: int | None, nodes: int, gpus_per_n
         return replace(script, text=text, nodes=nodes)
 
     # sbatch runs a script on its first node only. Any other script is started on each node by its user.
-    is_started_everywhere = not script.header or "srun" in map(text_of, (*script.call.outer, *script.call.words))
+    is_started_everywhere = not script.header or script.has_srun
     if own_nodes == 1 < nodes and not (is_started_everywhere and script.launcher.finds_other_nodes):
         raise InputError("it starts on only one node as it is written")
     if suits(text := script.text):

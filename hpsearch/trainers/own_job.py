@@ -1,8 +1,10 @@
 """The job that a user already runs, as it was read from their launch script, their config file or its log."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from pathlib import Path
 
+from hpsearch.core.hardware import Hardware
 from hpsearch.core.job import Job
 from hpsearch.core.layout import Layout
 from hpsearch.core.log import Log
@@ -43,8 +45,15 @@ class OwnJob(ABC):
         return trainer_of(recipe)
 
     @abstractmethod
-    def global_batch(self, gpus: int) -> int:
-        """Returns the job's global batch on `gpus` GPUs, or on its own number of GPUs if it states one."""
+    def own_gpus(self, hardware: Hardware) -> int:
+        """Returns the GPUs that the job has as it is written. `hardware` gives the sizes that it does not state."""
+
+    @abstractmethod
+    def notes_on(self, hardware: Hardware) -> Iterator[str]:
+        """Yields warnings if the job is written for other hardware than the search is for."""
+
+    @abstractmethod
+    def global_batch(self, gpus: int) -> int: ...
 
     @abstractmethod
     def layout(self, job: Job) -> Layout: ...

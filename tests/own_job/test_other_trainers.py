@@ -314,6 +314,7 @@ ONE_PROCESS = started_by("python")
     [
         (ON_TWO_NODES, "num_nodes=4"),
         (ON_TWO_NODES, "gpus_per_node=4"),
+        (changed(ON_TWO_NODES, " NPROC_PER_NODE=8", ""), "num_nodes=4"),
         (ONE_PROCESS, "gpus_per_node=8"),
         (DEEPSPEED, "num_nodes=2"),
         (started_by("#SBATCH --nodes=1 --gres=gpu:8\ntorchrun --nproc_per_node 8"), "num_nodes=2"),
@@ -375,12 +376,35 @@ def test_a_launch_that_cannot_be_searched_is_refused(launcher, words, capsys):
         ("#SBATCH -N 2\nsrun torchrun --nproc_per_node 8", [], 8, "for 2 nodes, but its launcher starts a job of one"),
         ("CUDA_VISIBLE_DEVICES=0,1,2,3 python", [], 1, "has 4 GPUs but starts one process"),
         ("#SBATCH --gres=gpu:8\npython", [], 1, "has 8 GPUs but starts one process"),
+        ("#SBATCH -N 2 --gres=gpu:8\nsrun --label python", [], 2, "has 8 GPUs but starts one process"),
+        ("#SBATCH -N 2\ntorchrun --nnodes 2 --nproc_per_node 8", [], 16, "without srun it may start on only the first"),
+        ("#SBATCH --gres=gpu:a100:8\ntorchrun --nproc_per_node 8", [], 8, "names its card in --gres=gpu:a100:8,"),
+        ("#SBATCH -p big_a100\nsrun -C a100 torchrun", [], 8, "card in --constraint=a100 and --partition=big_a100,"),
     ],
 )
 def test_a_size_that_may_not_be_the_one_that_was_meant_gets_a_note(launcher, keys, gpus, words):
     found = asked(started_by(launcher), *keys)
     assert found.job.hardware.world_size == gpus and words in " ".join(found.deployment.notes)
     assert words not in " ".join(asked(TORCHRUN).deployment.notes)
+
+
+@pytest.mark.parametrize("srun", ["srun", "srun --label", "/usr/bin/srun"])
+def test_each_task_of_srun_is_a_rank(srun):
+    found = asked(started_by(f"#SBATCH -N 2 --ntasks-per-node=8 --gres=gpu:h100:8\n{srun} python"))
+    assert (found.job.hardware.world_size, found.job.global_batch_size) == (16, 256)
+    assert "Warning" not in " ".join(found.deployment.notes)
+
+
+def test_a_job_that_states_only_its_nodes_keeps_the_batch_that_it_has_on_them():
+    files = started_by("#SBATCH -N 2\nsrun torchrun --nnodes $SLURM_NNODES --nproc_per_node gpu")
+    assert main(arguments(files, "num_nodes=4")) == 0
+    job = request(f"from_job={OUT / 'launch/job.sh'}", "hardware=h100").job
+    assert (job.hardware.world_size, job.global_batch_size) == (32, 256)
+
+
+def test_a_job_with_more_gpus_on_a_node_than_the_card_has_gets_a_warning():
+    notes = request(arguments(TORCHRUN)[0], "hardware=gb200").deployment.notes
+    assert "uses 8 GPUs on each node, and a node of GB200 has 4" in " ".join(notes)
 
 
 def test_a_script_that_counts_its_gpus_from_its_nodes_is_given_back_for_more():

@@ -1,5 +1,6 @@
 """Reading and editing scripts, against what bash does with them."""
 
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -249,7 +250,16 @@ def test_a_script_is_resized_only_if_all_of_its_counts_follow(asked, start, foll
             on_nodes(script(text), 4, 6, 8)
 
 
+@pytest.mark.parametrize(("header", "nodes"), [("", 4), ("#SBATCH -N 3\n", 3), ("#SBATCH -N 6\n", 4)])
+def test_an_elastic_launcher_takes_as_many_nodes_as_it_can(header, nodes):
+    own = script(f"{header}srun torchrun --nnodes 2:4 --nproc 8 pretrain_gpt.py --micro-batch-size 1\n")
+    assert own.nodes_and_gpus == (nodes, 8)
+    for wanted in (1, 8):
+        assert f"--nnodes {wanted} " in on_nodes(own, nodes, wanted, 8).text
+
+
 BY_SLURM = "--nnodes $SLURM_NNODES --nproc_per_node 8"
+STATIC = f"torchrun {BY_SLURM} --master_addr $FIRST --node_rank"
 
 
 @pytest.mark.parametrize(
@@ -259,12 +269,16 @@ BY_SLURM = "--nnodes $SLURM_NNODES --nproc_per_node 8"
         ("torchrun --nproc 8 --nnodes 1 --node_rank 0 --master_addr localhost", False),
         ("torchrun --nproc 8 --nnodes 1 --node_rank ${RANK:-0} --master_addr $FIRST", False),
         ("torchrun --nproc 8 --nnodes 1 --node_rank $1 --master_addr $FIRST", True),
-        (f"#SBATCH -N 1\ntorchrun {BY_SLURM} --rdzv_endpoint $FIRST:29500", False),
+        (f"#SBATCH -N 1\ntorchrun {BY_SLURM} --rdzv_backend c10d --rdzv_endpoint $FIRST:29500", False),
         (f"#SBATCH -N 1\nsrun torchrun {BY_SLURM}", False),
         (f"#SBATCH -N 1\nsrun torchrun {BY_SLURM} --master_addr $FIRST", False),
-        (f"#SBATCH -N 1\nsrun torchrun {BY_SLURM} --rdzv_endpoint localhost:$PORT_OF_THE_JOB", False),
-        ("#SBATCH -N 1\nsrun torchrun --nproc_per_node 8 --rdzv_endpoint $FIRST:29500", False),
-        (f"#SBATCH -N 1\nsrun torchrun {BY_SLURM} --rdzv_endpoint $FIRST:29500", True),
+        (f"#SBATCH -N 1\nsrun torchrun {BY_SLURM} --rdzv_backend c10d --rdzv_endpoint localhost:$JOBS_PORT", False),
+        ("#SBATCH -N 1\nsrun torchrun --nproc_per_node 8 --rdzv_backend c10d --rdzv_endpoint $FIRST:29500", False),
+        (f"#SBATCH -N 1\nsrun torchrun {BY_SLURM} --rdzv_endpoint $FIRST:29500", False),  # every node has rank 0
+        (f"#SBATCH -N 1\nsrun torchrun {BY_SLURM} --rdzv_backend c10d --rdzv_endpoint $FIRST:29500", True),
+        (f"#SBATCH -N 1\n/usr/bin/srun torchrun {BY_SLURM} --rdzv-backend=c10d --rdzv-endpoint=$FIRST", True),
+        (f"#SBATCH -N 1\nsrun {STATIC} $SLURM_NODEID", False),
+        (f"#SBATCH -N 1\nsrun {STATIC} 0 --rdzv_backend c10d", True),
         ("#SBATCH -N 1 --ntasks-per-node 8\nexport MASTER_ADDR=127.0.0.1\nsrun python", False),
         ("#SBATCH -N 1 --ntasks-per-node 8\nexport MASTER_ADDR=$(hostname)\nsrun python", True),
     ],
@@ -277,6 +291,26 @@ def test_a_script_for_one_node_gets_more_only_if_they_would_find_each_other(star
     else:
         with pytest.raises(InputError, match=r"only one node|different number of nodes"):
             on_nodes(own, 1, 4, 8)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "srun JOB $SLURM_NODEID REST",
+        'srun bash -c "JOB $SLURM_NODEID REST"',
+        'srun bash -c "JOB \\$SLURM_NODEID REST"',
+        "echo $SLURM_NODEID\nsrun bash -c 'JOB $SLURM_NODEID REST'",
+        "export RANK=$SLURM_NODEID\nsrun bash -c 'JOB $RANK REST'",
+        "srun bash -c 'RANK=$SLURM_NODEID; JOB $RANK REST'",
+        'COMMAND="JOB $SLURM_NODEID REST"\nsrun bash -c "$COMMAND"',
+        'export COMMAND="JOB \\$SLURM_NODEID REST"\nsrun bash -c "$COMMAND"',
+    ],
+)
+def test_a_script_gets_more_nodes_only_if_bash_gives_each_its_own_rank(lines):
+    lines = lines.replace("JOB", STATIC).replace("REST", "pretrain_gpt.py --micro-batch-size 1")
+    second_node = 'srun() { SLURM_NODEID=1 "$@"; }; torchrun() { echo "$@"; }; export -f torchrun; SLURM_NODEID=0'
+    printed = subprocess.run(["bash", "-c", f"{second_node}\n{lines}"], capture_output=True, text=True, check=True)
+    assert script(f"#SBATCH -N 1\n{lines}").launcher.finds_other_nodes == ("--node_rank 1" in printed.stdout)
 
 
 @pytest.mark.parametrize(

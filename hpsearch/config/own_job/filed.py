@@ -106,7 +106,7 @@ class FiledJob(Reader):
         return [text_of(word) for word in words if not word or id(word[0]) not in lost]
 
     def run_in(self, log: Log, job: Job) -> tuple[Job, Layout]:
-        other, gpus = copy(self), log.world_size or self.gpus or job.hardware.world_size
+        other, gpus = copy(self), log.world_size or self.own_gpus(job.hardware)
         other.sources, other.gpus = replace(self.sources, overlay={**self.sources.overlay, **self.logged(log)}), gpus
         shape = (other.read_shape() or shape_of(job.model)).with_length(other.length or job.model.seq_length)
         ran = like(job, shape, gpus, other.global_batch(gpus))

@@ -1,9 +1,11 @@
 """What the readers of all trainers' jobs share: the logs, the cluster and the script's set-up."""
 
+import math
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import ClassVar, Self
 
@@ -11,6 +13,7 @@ from hpsearch.config.catalog import file_of, find_device
 from hpsearch.config.own_job.documents import Document
 from hpsearch.config.settings import Settings, TrainSettings
 from hpsearch.core.errors import InputError
+from hpsearch.core.hardware import Hardware
 from hpsearch.core.job import Job
 from hpsearch.core.log import Log
 from hpsearch.core.units import counted
@@ -120,12 +123,35 @@ class Reader(OwnJob):
                 )
         self.notes += self._notes_on_size(nodes, gpus)
         self.imply(TRAIN, num_nodes=nodes or 1, gpus_per_node=gpus or None)
-        options = self.script.header | self.script.srun if self.script else {}
-        labels = re.findall(r"[^:,&|]+", ",".join(options.get(key, "") for key in _NAME_A_CARD))
-        labels = [*(re.sub(r"[_-]", " ", label) for label in labels), *(log.device for log in self.logs if log.device)]
+        labels = [*chain(*self._cards_asked_for.values()), *(log.device for log in self.logs if log.device)]
         card = next(filter(None, map(find_device, labels)), None)
         self.imply("", hardware=card and file_of(card))
         return self._read_surroundings(self.script) if self.script else ()
+
+    @property
+    def _cards_asked_for(self) -> dict[str, list[str]]:
+        """The script's Slurm options that name cards, each with those names."""
+        options = self.script.header | self.script.srun if self.script else {}
+        labels = {key: re.findall(r"[^:,&|]+", re.sub(r"[_-]", " ", options.get(key, ""))) for key in _NAME_A_CARD}
+        cards = {key: list(filter(find_device, names)) for key, names in labels.items()}
+        return {f"--{key}={options[key]}": names for key, names in cards.items() if names}
+
+    def own_gpus(self, hardware: Hardware) -> int:
+        return self.gpus or (self.nodes or hardware.num_nodes) * hardware.gpus_per_node
+
+    def notes_on(self, hardware: Hardware) -> Iterator[str]:
+        device = hardware.device
+        others = [option for option, names in self._cards_asked_for.items() if not any(map(device.is_called, names))]
+        if others and device.kind != "cpu":
+            yield (
+                f"Warning: {self.path} names its card in {' and '.join(others)}, which hpsearch does not edit. "
+                "Change that yourself before you measure or launch the job on another card."
+            )
+        if not self.asked.gpus_per_node and hardware.gpus_per_node > (size := device.gpus_per_node or math.inf):
+            yield (
+                f"Warning: {self.path} uses {hardware.gpus_per_node} GPUs on each node, and a node of {device.name} "
+                f"has {size}. Set gpus_per_node={size}, with num_nodes to match."
+            )
 
     def _notes_on_size(self, nodes: int | None, gpus: int | None) -> Iterator[str]:
         asked, script = self.asked, self.script
@@ -140,8 +166,12 @@ class Reader(OwnJob):
                 f"{self.path} was read as a job on {counted(nodes, 'node')}, and keeps the global batch that it has "
                 f"there. If it already runs on {asked.nodes}, check that batch, and correct it with global_batch_size."
             )
-        if script and script.launcher.is_for_one_node and (allocated := slurm.count(script.header, "nodes") or 1) > 1:
-            yield f"Warning: {self.path} asks Slurm for {allocated} nodes, but its launcher starts a job of one node."
+        if script and (allocated := slurm.count(script.header, "nodes") or 1) > 1:
+            asks = f"Warning: {self.path} asks Slurm for {allocated} nodes"
+            if script.launcher.is_for_one_node:
+                yield f"{asks}, but its launcher starts a job of one node."
+            elif not (script.has_srun or script.call.outer or script.launcher.name == "deepspeed"):
+                yield f"{asks} and is searched as if it used them all, but without srun it may start on only the first."
 
     def _read_surroundings(self, script: LaunchScript) -> tuple[str, ...]:
         header, options = script.header, script.header | script.srun

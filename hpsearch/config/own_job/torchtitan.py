@@ -102,7 +102,7 @@ class TorchtitanJob(FiledJob):
     def _tokens(self) -> int:
         """The tokens of the whole run, or 0 if its steps are not stated."""
         steps, train = self.sources.text("training.steps"), self.asked.train
-        batch = self.global_batch(max(train.num_nodes) * train.gpus_per_node)
+        batch = self.global_batch(self.gpus or (self.nodes or max(train.num_nodes)) * train.gpus_per_node)
         return int(steps) * batch * (self.length or 0) if steps.isdecimal() else 0
 
     def _from_degrees(self) -> tuple[int | None, int | None]:
@@ -139,7 +139,7 @@ class TorchtitanJob(FiledJob):
         return self.sources.number(key, least=least) or 0
 
     def global_batch(self, gpus: int) -> int:
-        replicas = max((self.gpus or gpus) // self._replica, 1)
+        replicas = max(gpus // self._replica, 1)
         return max(self._number(_BATCH, -1), 0) or self._number("training.local_batch_size") * replicas
 
     def layout(self, job: Job) -> Layout:

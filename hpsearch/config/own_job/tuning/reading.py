@@ -193,20 +193,23 @@ class TrainerReader(FiledJob):
 
     @property
     def _is_one_process(self) -> bool:
-        return bool(self.script and not self.script.launcher.starts_ranks and not self.script.srun)
+        """Whether each node gets only one, since neither a launcher nor srun is asked for more."""
+        if not (script := self.script) or script.launcher.starts_ranks:
+            return False
+        return not (script.has_srun and any(name.startswith("ntasks") for name in script.header | script.srun))
 
     def _warn_of_gpus_without_ranks(self) -> None:
         gpus = self.script and (self.script.launcher.visible_gpus or self.script.nodes_and_gpus[1])
         if self._is_one_process and gpus and gpus > 1:
             self.notes.append(
-                f"Warning: {self.path} has {gpus} GPUs but starts one process, so it is searched as a job on one GPU. "
-                "To search it on all of them, start it with torchrun."
+                f"Warning: {self.path} has {gpus} GPUs but starts one process, so it is searched with one GPU on a "
+                "node. To search it on all of them, start it with torchrun."
             )
 
     def _nodes_and_gpus(self) -> tuple[int | None, int | None]:
         nodes, gpus = self.script.nodes_and_gpus if self.script else (None, None)
         if self._is_one_process:
-            return 1, 1
+            return (nodes if self.script and self.script.has_srun else 1), 1
         if self.script and self.script.launcher.name == "deepspeed":
             nodes, gpus = size_under_deepspeed(self.sources, nodes, gpus)
         counts = {key: int(text) for key, text in self.sources.values.items() if re.fullmatch(r"[1-9]\d{0,6}", text)}
@@ -216,7 +219,7 @@ class TrainerReader(FiledJob):
         is_local = self.sources.values.get("include", "").startswith("localhost") or not self.sources.first(
             *_NAMES_NODES
         )
-        nodes = nodes or (1 if self.script and is_local and not (self.script.srun or self.script.header) else None)
+        nodes = nodes or (1 if self.script and is_local and not (self.script.has_srun or self.script.header) else None)
         return nodes, (ranks and ranks // (nodes or 1)) or counts.get("nproc_per_node") or gpus
 
     @cached_property

@@ -42,7 +42,7 @@ class TrainerJob(TrainerReader):
         return self.sources.number(ACCUMULATION, *of_deepspeed, instead="global_batch_size") or 1
 
     def global_batch(self, gpus: int) -> int:
-        return (self.sources.number(self.micro_batch) or 1) * self.accumulation * (self.gpus or gpus)
+        return (self.sources.number(self.micro_batch) or 1) * self.accumulation * gpus
 
     def layout(self, job: Job) -> Layout:
         layers = job.model.total_layers
@@ -122,7 +122,7 @@ class TrainerJob(TrainerReader):
     def edited(self, run: Run, launch: Script, folder: Path | None) -> dict[Path, str]:
         """The global batch depends on the GPU count, so the edited script must start exactly the search's GPUs."""
         texts, hardware = super().edited(run, launch, folder), run.job.hardware
-        if self.script and self.gpus not in (None, hardware.world_size):
+        if self.script and self.own_gpus(hardware) != hardware.world_size:
             other = copy(self)
             other.script = replace(self.script, text=texts[self.path], nodes=hardware.num_nodes)
             other.sources = self.sources.with_texts(other.script, texts)
