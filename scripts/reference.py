@@ -302,7 +302,8 @@ class _RecordingRow(Row):
 def _columns_read(read: Callable[[Row], object], examples: Iterable[Mapping[str, object]]) -> set[str]:
     asked = set[str]()
     for cells in examples:
-        read(_RecordingRow(list(map(str, cells.values())), {name: at for at, name in enumerate(cells)}, False, asked))
+        places = {name: at for at, name in enumerate(cells)}
+        read(_RecordingRow(list(map(str, cells.values())), places, False, lambda _: set(), asked=asked))
     return asked
 
 

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import webencodings
@@ -28,6 +28,7 @@ class Row:
     cells: list[str]
     columns: dict[str, int]
     decimal_commas: bool  # possible if the delimiter is not a comma
+    decimal_marks: Callable[[int], set[str]]  # those that some cell of a column has beyond doubt
 
     def text(self, column: str) -> str | None:
         index = self.columns.get(column, len(self.cells))
@@ -61,9 +62,10 @@ class Row:
     def number(self, column: str, whole: bool = False) -> float | None:
         if (text := self.text(column)) is None:
             return None
-        marks = [(".", ","), (",", ".")] if self.decimal_commas else [(".", ",")]
-        readings = {value for decimal, group in marks if (value := _read(text, decimal, group)) is not None}
-        readings = {value for value in readings if value.is_integer() or not whole}
+        by_mark = _readings(text, ".," if self.decimal_commas else ".")
+        readings = {value for value in by_mark.values() if value.is_integer() or not whole}
+        if len(readings) > 1:  # 1.234 is a fraction in a column that also has 0.567
+            readings = {by_mark[mark] for mark in self.decimal_marks(self.columns[column])} or readings
         if len(readings) > 1:
             raise InputError(
                 f"{column}={text} could be {min(readings):g} or {max(readings):g}: remove any thousands separator"
@@ -105,8 +107,9 @@ def read_sheet(path: Path, columns: Required, aliases: Mapping[str, str] | None 
                     raise InputError(f"{path} lacks these columns: {', '.join(missing)}.")
                 if repeated := [name for name in names if name and names.count(name) > 1]:
                     raise InputError(f"{path} has the column {repeated[0]} twice.")
-                places = {name: index for index, name in enumerate(names)}
-                return Sheet(header, [Row(cells, places, delimiter != ",") for cells in lines[at + 1 :]])
+                places, body = {name: index for index, name in enumerate(names)}, lines[at + 1 :]
+                marks = cache(partial(_decimal_marks, body))
+                return Sheet(header, [Row(cells, places, delimiter != ",", marks) for cells in body])
     raise InputError(f"{path} has no header row. It needs the columns {', '.join(required_by(()))}.")
 
 
@@ -140,7 +143,18 @@ def _records(text: str, delimiter: str) -> list[list[str]]:
         return [row[: max((at + 1 for at, cell in enumerate(row) if cell), default=0)] for row in rows.tolist()]
 
 
-def _read(text: str, decimal: str, group: str) -> float | None:
+def _decimal_marks(rows: list[list[str]], column: int) -> set[str]:
+    readings = (_readings(_trimmed(cells[column]), ".,") for cells in rows if column < len(cells))
+    return {mark for by_mark in readings if len(by_mark) == 1 for mark in by_mark}
+
+
+def _readings(text: str, marks: str) -> dict[str, float]:
+    """The number that the text is under each of these decimal marks, if it is one."""
+    return {mark: value for mark in marks if (value := _read(text, mark)) is not None}
+
+
+def _read(text: str, decimal: str) -> float | None:
+    group = "," if decimal == "." else "."
     if re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}([{group}\s']\d{{3}})+([{decimal}]\d*)?", text):
         text = re.sub(rf"[{group}\s']", "", text)
     try:

@@ -1,5 +1,7 @@
 """Reads a CSV of requests: when each arrives, and its lengths."""
 
+from collections import Counter
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -30,6 +32,8 @@ _OUTPUTS = (
 ALIASES = dict.fromkeys((*_SECONDS, *_MILLISECONDS), "arrival_s")
 ALIASES |= dict.fromkeys(_INPUTS, "input_len") | dict.fromkeys(_OUTPUTS, "output_len")
 _EARLIEST, _LATEST = 1e9, 1e11  # the range of dates in seconds since 1970; a larger number must be in a smaller unit
+_FIRST_DAY, _LAST_DAY, _MOST_DAYS = 36526, 73051, 100  # a spreadsheet's numbers for the years 2000 to 2100
+_MANY_TIES = 0.25  # the fraction of requests that arrive together with an earlier one
 
 
 def read_trace(path: Path, notes: list[str]) -> tuple[Request, ...]:
@@ -57,14 +61,36 @@ def read_trace(path: Path, notes: list[str]) -> tuple[Request, ...]:
         raise InputError(f"{path} has both seconds and dates for its arrivals. Use one of them.")
     if empty:
         notes.append(f"Left out: {empty:,} of the trace's requests, which have no tokens in or none out.")
-    start, end = (pick(request.arrival for request in requests) for pick in (min, max))
-    has_unit = any(name.endswith(("_s", "_ms")) for name in set(sheet.names) & {*_SECONDS, *_MILLISECONDS})
-    if not has_unit and start < end < _EARLIEST and all(float(one.arrival).is_integer() for one in requests):
-        notes.append(
+    requests.sort(key=lambda one: one.arrival)
+    arrivals = [one.arrival for one in requests]
+    if not any(name.endswith(("_s", "_ms")) for name in set(sheet.names) & {*_SECONDS, *_MILLISECONDS}):
+        notes += _doubts_about_the_unit(arrivals, path)
+    notes += _doubts_about_rounding(arrivals, path)
+    return tuple(one._replace(arrival=one.arrival - arrivals[0]) for one in requests)
+
+
+def _doubts_about_the_unit(arrivals: list[float], path: Path) -> Iterator[str]:
+    start, end = arrivals[0], arrivals[-1]
+    if _FIRST_DAY <= start < end <= min(start + _MOST_DAYS, _LAST_DAY):
+        raise InputError(
+            f"The arrivals in {path}, such as {start}, could be seconds or a spreadsheet's numbers for dates. Save "
+            "dates as in 2025-01-31 23:59:59.5, or name the column arrival_s if these are seconds."
+        )
+    if start < end < _EARLIEST and all(float(one).is_integer() for one in arrivals):
+        yield (
             f"Warning: the arrivals in {path} are whole numbers without a unit, and were read as seconds. Name their "
             "column arrival_ms if they are milliseconds, and otherwise arrival_s."
         )
-    return tuple(sorted((one._replace(arrival=one.arrival - start) for one in requests), key=lambda one: one.arrival))
+
+
+def _doubts_about_rounding(arrivals: list[float], path: Path) -> Iterator[str]:
+    counts = Counter(arrivals)
+    if 1 < len(counts) < (1 - _MANY_TIES) * len(arrivals):
+        yield (
+            f"Warning: the {len(arrivals):,} requests in {path} have only {len(counts):,} different arrival times, and "
+            f"up to {max(counts.values()):,} arrive at once. If the times were rounded, these bursts are not real and "
+            "may cost many GPUs. Export the times with fractions of a second."
+        )
 
 
 def _arrival(row: Row, unit: float) -> float:

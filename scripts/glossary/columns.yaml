@@ -422,7 +422,8 @@ sections:
     intro: >-
       The key `trace` names a CSV with one request in each row. All three columns are required, under any of their
       names. The rows may be in any order, and the file may be as a spreadsheet saved it. A request without input tokens
-      or without output tokens is left out, with a note.
+      or without output tokens is left out, with a note. Arrivals that could be a spreadsheet's numbers for dates, such
+      as 45292.5, are refused unless the column's name gives their unit.
     meanings:
       arrival_s: >-
         The request arrives at this time, in seconds or as a date such as `2025-01-31 23:59:59.5`. Under a name that

@@ -60,3 +60,29 @@ def test_a_bad_request_is_named(rows, words, tmp_path):
 def test_whole_times_without_a_unit_get_a_warning(column, times, is_ambiguous, tmp_path):
     read(f"{column},input_len,output_len\n" + "".join(f"{time},5,5\n" for time in times), tmp_path, notes := [])
     assert ["were read as seconds" in note for note in notes] == [True] * is_ambiguous
+
+
+@pytest.mark.parametrize(("delimiter", "mark"), [("\t", "."), (";", ","), (";", "."), ("\t", ",")])
+def test_a_column_shows_whether_three_digits_are_decimals(delimiter, mark, tmp_path):
+    text = "arrival_s|input_len|output_len\n0.000|5|5\n1.250|5|5\n12.001|5|5".replace(".", mark).replace("|", delimiter)
+    assert [request.arrival for request in read(text, tmp_path)] == [0, 1.25, 12.001]
+
+
+@pytest.mark.parametrize("others", [["400"], ["0.5", "0,5"]])
+def test_three_digits_stay_ambiguous_if_their_column_does_not_settle_it(others, tmp_path):
+    with pytest.raises(InputError, match=r"could be 1\.25 or 1250"):
+        read("arrival_s;input_len;output_len\n" + "".join(f"{at};5;5\n" for at in [*others, "1.250"]), tmp_path)
+
+
+@pytest.mark.parametrize(("step", "is_rounded"), [(60, True), (1, True), (0.001, False)])
+def test_rounded_times_get_a_warning(step, is_rounded, tmp_path):
+    rows = "".join(f"{number / 20 // step * step},5,5\n" for number in range(2400))
+    read(f"arrival_s,input_len,output_len\n{rows}", tmp_path, notes := [])
+    assert ["If the times were rounded" in note for note in notes] == [True] * is_rounded
+
+
+def test_a_spreadsheets_numbers_for_dates_are_not_taken_for_seconds(tmp_path):
+    rows = "input_len,output_len\n45292.5,5,5\n45292.625,5,5"
+    with pytest.raises(InputError, match="numbers for dates"):
+        read(f"timestamp,{rows}", tmp_path)
+    assert read(f"arrival_s,{rows}", tmp_path)[1].arrival == 0.125
