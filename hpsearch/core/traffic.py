@@ -43,10 +43,14 @@ class Traffic:
         return bool(self.rate or self.trace)
 
     @property
+    def span(self) -> float:
+        """The seconds from the trace's first request to its last, or 0 without a trace."""
+        return self.trace[-1].arrival - self.trace[0].arrival if self.trace else 0
+
+    @property
     def offered(self) -> float:
         """The offered requests per second. It is 0 for a closed-loop load, or if all requests arrive at once."""
-        span = self.trace[-1].arrival - self.trace[0].arrival if self.trace else 0
-        return self.rate or ((len(self.trace) - 1) / span if span else 0)
+        return self.rate or ((len(self.trace) - 1) / self.span if self.span else 0)
 
     @cached_property
     def longest(self) -> int:
@@ -77,6 +81,7 @@ class Service:
     output_len: float  # the mean
     requests_per_second: float
     overload: float = 0  # the fraction by which the traffic exceeds the replica's capacity
+    drain: float = 0  # the time from sending the last request until all are answered
 
     @property
     def keeps_up(self) -> bool:
@@ -95,7 +100,7 @@ class Limits:
 
     def service(self, answers: Sequence[Answer], users: int | None) -> Service:
         """Summarises the measured answers of one run, whether it was simulated or timed."""
-        _, first, latency, tokens = np.array(answers, dtype=float).T
+        sent, first, latency, tokens = np.array(answers, dtype=float).T
         per_token = (latency - first) / np.maximum(tokens - 1, 1)
         rate = users / latency.mean() if users else rate_of(answers)  # Little's law
         return Service(
@@ -104,6 +109,7 @@ class Limits:
             latency=float(latency.mean()),
             output_len=float(tokens.mean()),
             requests_per_second=float(rate),
+            drain=float((sent + latency).max() - sent.max()),
         )
 
     def share_used(self, service: Service) -> float:

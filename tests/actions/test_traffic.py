@@ -102,6 +102,29 @@ def test_a_burst_in_a_trace_takes_more_gpus_than_the_same_requests_spread_out():
     assert gpus(1) == 4 < gpus(0.01)
 
 
+def traced(requests, gap, input_len, output_len):
+    lines = (f"{number * gap},{input_len},{output_len}" for number in range(requests))
+    Path("trace.csv").write_text("\n".join(["arrival_s,input_len,output_len", *lines]))
+    return f"{LLAMA} trace=trace.csv run.tp=4 max_num_batched_tokens=8192"
+
+
+@pytest.mark.parametrize(("gap", "is_short"), [(0.02, True), (2, False)])
+def test_a_trace_that_is_over_before_the_load_settles_gets_a_warning(gap, is_short, capsys):
+    assert run(f"{traced(100, gap, 100, 400)} max_tpot_ms=50") == 0
+    printed = " ".join(capsys.readouterr().out.split())
+    assert ("too short to show a steady load" in printed) == is_short
+    assert ("request_rate=50 input_len=100 output_len=400" in printed) == is_short
+
+
+@pytest.mark.parametrize("requests", [300, 20_000])
+@pytest.mark.parametrize("gap", [0, 0.0001])
+def test_the_throughput_under_a_trace_is_within_the_peak_of_the_cards(requests, gap):
+    assert run(f"{traced(requests, gap, 2000, 2)} max_ttft_ms=1000000") == 0
+    best = read_rows(SUMMARY)[0]
+    flops = float(best["Requests per Second"]) * 2000 * 2 * 68e9
+    assert 0.3 < flops / int(best["GPUs"]) / 989e12 < 1
+
+
 def test_the_static_search_and_that_of_training_keep_their_results_beside_it():
     assert run(f"{LLAMA} run_training_hp_search=false run_inference_hp_search=true") == 0
     static = (FINAL / "inference_summary.csv").read_text()

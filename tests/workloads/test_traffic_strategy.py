@@ -7,7 +7,7 @@ from hpsearch.core.trial import Fault, Outcome, Source, Status, Trial
 from hpsearch.search.ranking import rank
 from hpsearch.workloads.traffic.objective import gpus_of
 from hpsearch.workloads.traffic.strategy import LoadTesting
-from tests.workloads.test_traffic_plan import LLAMA, workload_of
+from tests.workloads.test_traffic_plan import LLAMA, traced, workload_of
 
 RATE, LIMIT = 20, 0.05
 ASKED = f"{LLAMA} request_rate={RATE} max_tpot_ms=50 run.tp=[4,8] run.pp=1 max_num_batched_tokens=2048"
@@ -47,6 +47,17 @@ def test_the_truly_cheapest_is_found_and_confirmed_in_few_trials(idle, capacity)
     options = (winner.layout.but(tp=tp, replicas=count) for tp in (4, 8) for count in range(1, 50))
     assert gpus_of(winner.layout) == min(gpus_of(one) for one in options if per_token(one, idle, capacity) <= LIMIT)
     assert winner.is_confirmed and len(trials) <= 14
+
+
+def test_a_trial_of_a_traces_peak_does_not_stand_for_the_time_of_the_whole_trace(tmp_path):
+    trace = traced([(at / 10_000, 1024, 256) for at in range(20_000)], tmp_path)
+    plan = workload_of(f"{LLAMA} {trace} max_ttft_ms=1000000 run.tp=4 run.pp=1 max_num_batched_tokens=2048").plan
+    layout = plan.fitting[0].layout.but(replicas=1)
+    load = plan.estimate(layout).trial
+    answers = tuple(Answer(one.arrival, at / 5, at / 5 + 10, 256) for at, one in enumerate(load.requests))
+    outcome = Outcome(Status.OK, step_times=(len(answers) / 10 + 10,), answers=answers, steps_run=len(answers))
+    (result,) = LoadTesting(plan, exhaustive=False).results([Trial(layout, outcome)])
+    assert 2.5 < plan.objective.requests_per_second(layout, result.service) < 10  # the server answered 5 a second
 
 
 def test_a_server_that_turns_requests_away_when_it_is_busy_gets_more_replicas():

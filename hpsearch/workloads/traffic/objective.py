@@ -40,8 +40,10 @@ class Cheapest(Objective):
         """The requests per second that the whole deployment answers."""
         if users := self.users(layout):
             return users / service.latency
-        served = service.requests_per_second * layout.replicas
-        return (self.traffic.offered or served) if service.keeps_up else min(served, self.traffic.offered or served)
+        traffic = self.traffic
+        # A trace ends, so its requests count over the time until the last is answered, as in vLLM's benchmark.
+        most = traffic.rate or len(traffic.trace) / (traffic.span + service.drain)
+        return most if service.keeps_up else min(service.requests_per_second * layout.replicas, most)
 
 
 def unsized(layout: Layout) -> Layout:

@@ -35,6 +35,13 @@ class Simulation(NamedTuple):
     fills_steps: bool
 
 
+class Backlog(NamedTuple):
+    """The queue of a whole trace on its busiest replica, in seconds."""
+
+    wait: float  # for the first token, at the percentile
+    drain: float  # the work that is left when the trace ends
+
+
 class Simulator:
     """Simulates deployments. In every method, `slowness` is a factor on each step's time."""
 
@@ -51,6 +58,7 @@ class Simulator:
             lambda replicas, most, seconds: self._shares(replicas).peaks(most, seconds, objective.limits.percentile)
         )
         self._simulated, self._trial_of_a_trace = cache(self._simulate), cache(self._peaks_to_time)
+        self.backlog = cache(self._backlog)
 
     def caches(self, layout: Layout) -> Caches:
         return self._caches(unsized(layout))
@@ -89,16 +97,19 @@ class Simulator:
         replica, traffic, limits = self._replica(layout, slowness), self._traffic, self._objective.limits
         if traffic.trace:
             allowed = limits.first_token if math.isfinite(limits.first_token) else _LONGEST_WAIT_SECONDS
-            return max(self._backlog(replica) / allowed - 1, 0)
+            return max(self.backlog(layout, slowness).wait / allowed - 1, 0)
         return max(traffic.offered / (_MOST_UTILIZATION * replica.capacity * layout.replicas) - 1, 0)
 
-    def _backlog(self, replica: Replica) -> float:
-        """The queueing time of a trace's requests at the percentile, in seconds, on the busiest replica."""
+    def _backlog(self, layout: Layout, slowness: float) -> Backlog:
+        replica = self._replica(layout, slowness)
         per_input, per_output = replica.seconds_when_full()
-        arrivals, inputs, outputs = self._shares(replica.layout.replicas).busiest(per_input, per_output).T
-        waits = queueing(arrivals, per_input * inputs + per_output * outputs)
+        arrivals, inputs, outputs = self._shares(layout.replicas).busiest(per_input, per_output).T
+        waits = queueing(arrivals, work := per_input * inputs + per_output * outputs)
         in_the_batch = per_output * float(outputs.mean()) * replica.most_sequences  # running work delays no admission
-        return max(float(np.percentile(waits, self._objective.limits.percentile)) - in_the_batch, 0)
+        return Backlog(
+            wait=max(float(np.percentile(waits, self._objective.limits.percentile)) - in_the_batch, 0),
+            drain=max(float(arrivals[-1] + waits[-1] + work[-1]) - self._traffic.trace[-1].arrival, 0),
+        )
 
     def _peaks_to_time(self, layout: Layout, count: int) -> Load:
         """At least `count` requests, and more if that cuts a burst so short that it seems easier than it is."""
@@ -137,9 +148,13 @@ class Simulator:
             rate = fmean(rate_of(one.answers) for one in served)
             service = replace(service, requests_per_second=rate)
         if is_cut:  # the limits must hold at each peak, or an easy one would hide a hard one
-            each = [limits.service(one.answers, users) for one in served]
-            first_token = max(self._backlog(replica), *(one.first_token for one in each))
-            service = replace(service, first_token=first_token, per_token=max(one.per_token for one in each))
+            each, backlog = [limits.service(one.answers, users) for one in served], self.backlog(layout, slowness)
+            service = replace(
+                service,
+                first_token=max(backlog.wait, *(one.first_token for one in each)),
+                per_token=max(one.per_token for one in each),
+                drain=max(backlog.drain, service.drain),
+            )
         if overload and not users:
             service = replace(service, requests_per_second=min(replica.capacity, service.requests_per_second))
         preemptions = sum(one.preemptions for one in served) / sum(len(load.requests) for load in parts)

@@ -68,7 +68,10 @@ class LoadTesting(Method):
         sent, first_tokens, latencies, _ = zip(*answers, strict=True)
         overload = growth(sent, first_tokens) if traffic.rate else 0
         if not overload and (traffic.trace or (traffic.rate and growth(sent, latencies))):
-            overload = self._simulator.overload(layout, self._correction(layout, service).slowness)
+            slowness = self._correction(layout, service).slowness
+            overload = self._simulator.overload(layout, slowness)
+            if traffic.trace:  # a trial has only the peaks, and the whole trace may leave more work behind
+                service = replace(service, drain=max(service.drain, self._simulator.backlog(layout, slowness).drain))
         return replace(service, overload=overload, requests_per_second=service.requests_per_second / (1 + overload))
 
     def orders(self, trials: Sequence[Trial], trials_left: int) -> list[Order]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from hpsearch.core.estimate import Estimate
 from hpsearch.core.knobs import TRAFFIC_KNOBS
@@ -42,6 +43,7 @@ _COLUMNS = Columns(
 _PREDICTION_ERROR = 0.85  # of a limit, beyond which the simulation's usual error could take row 1 over it
 _LONG_WAIT = 2  # seconds
 _CUT_TRACE = f"The trace has over {WHOLE_TRACE:,} requests, so the predicted times are those at its worst peak."
+_SETTLED = 4  # a trace shows a steady load if it lasts this many times as long as its last answers take
 _OFTEN = 0.02  # preemptions for each request
 
 
@@ -119,7 +121,7 @@ class TrafficView(ServedView):
         traffic, limits, generation = self.objective.traffic, self.objective.limits, self.generation
         lengths = f"{generation.input_len:,} tokens in and {generation.output_len:,} out"
         if traffic.trace:
-            asked = f"A trace of {counted(len(traffic.trace), 'request')} over {figure(traffic.trace[-1].arrival)} s"
+            asked = f"A trace of {counted(len(traffic.trace), 'request')} over {figure(traffic.span)} s"
         elif traffic.rate:
             asked = f"{traffic.rate:g} requests a second, each of {lengths}"
         else:
@@ -210,7 +212,14 @@ class TrafficView(ServedView):
                 f"The winner's {'TTFT' if is_ttft else 'TPOT'} is predicted to be {share_used:.0%} of its limit, so an "
                 "error in the prediction could take it over. Measure it with run.engine=vllm before you rely on it."
             )
-        service = service_of(winner)
+        service, traffic = service_of(winner), self.objective.traffic
+        if 0 < traffic.span < _SETTLED * service.drain:
+            inputs, outputs = (round(fmean(lengths)) for lengths in list(zip(*traffic.trace, strict=True))[1:])
+            found.append(
+                f"The trace is too short to show a steady load: it lasts {figure(traffic.span)} s, and its answers "
+                f"take {figure(service.drain)} s more. Traffic that goes on like this can need several times the GPUs. "
+                f"Give a longer trace, or request_rate={traffic.offered:.3g} input_len={inputs} output_len={outputs}."
+            )
         if math.isinf(self.objective.limits.first_token) and service.first_token > max(_LONG_WAIT, service.latency / 4):
             wait = f"{figure(service.first_token)} s for their first token"
             found.append(f"The winner lets requests wait {wait}. To limit that, set max_ttft_ms.")
