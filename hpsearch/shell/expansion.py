@@ -97,7 +97,8 @@ class Expander:
         elements = self.state.get(name)
         if name in "@*" or index in ("@", "*"):
             elements = elements or ()
-            value = plain(str(len(elements))) if match["count"] else joined(elements)
+            between = Char(" ") if "*" in (name, index) else BREAK  # within quotes, * makes one word
+            value = plain(str(len(elements))) if match["count"] else joined(elements, between)
         elif match["count"] or (at := arithmetic.value_of(index or "0", self.state.text)) is None:
             return self.state.unknown(written)
         else:

@@ -13,7 +13,7 @@ from pathlib import Path, PurePath
 from hpsearch.core.errors import InputError
 from hpsearch.core.secrets import is_secret
 from hpsearch.shell import slurm
-from hpsearch.shell.launcher import Launcher
+from hpsearch.shell.launcher import LOCAL, Launcher
 from hpsearch.shell.trace import Call, trace
 from hpsearch.shell.words import Word, as_shell, is_known, text_of
 
@@ -116,10 +116,30 @@ class LaunchScript:
         return any(not char.is_known and char.trail[:1] not in expanded for char in word)
 
     @property
+    def keeps_nodes_apart(self) -> str:
+        """Why the job that sbatch starts on several nodes would not be one job, if the script shows that."""
+        if self.has_srun or (self.header and self.launcher.is_for_one_node):
+            return self.launcher.keeps_nodes_apart
+        reaches_others = not self.header or self.call.outer or self.launcher.name == "deepspeed"
+        return "" if reaches_others else "without srun it may start on only the first node"
+
+    @property
+    def finds_other_nodes(self) -> bool:
+        """Whether the script shows that it would also run on further nodes."""
+        # sbatch runs a script on its first node only. Any other script is started on each node by its user.
+        if (self.header and not self.has_srun) or self.launcher.keeps_nodes_apart:
+            return False
+        if self.launcher.starts_ranks:
+            return self.launcher.finds_other_nodes
+        if address := self.exported("MASTER_ADDR"):
+            return not LOCAL.match(address)
+        return self.nodes_and_gpus[1] != 1  # if it has several tasks, its container or its trainer joins them
+
+    @property
     def nodes_and_gpus(self) -> tuple[int | None, int | None]:
         """The number of nodes, and of GPUs on each node."""
         nodes, gpus = slurm.asked_for(self.header, self.srun, self.nodes)
-        nodes = self.launcher.nodes(nodes)
+        nodes = self.launcher.nodes(nodes, self.nodes)
         if self.launcher.starts_ranks:
             return nodes, self.launcher.gpus(nodes or self.nodes or 1) or gpus
         asked = self.header | self.srun  # without a launcher, each Slurm task is a rank

@@ -16,7 +16,8 @@ _ANY = re.compile(rf"{_TORCHRUN.pattern}|deepspeed|accelerate|axolotl|trl|llamaf
 # torchrun also takes the start of an option's name.
 _NODES, _RANKS = ("nnodes", "nnode", "num-nodes", "num-machines"), ("nproc-per-node", "nproc", "num-gpus")
 _ADDRESS, _NODE_RANK = ("master-addr", "rdzv-endpoint", "main-process-ip"), ("node-rank", "machine-rank")
-_LOCAL = re.compile(r"localhost|127\.")
+LOCAL = re.compile(r"localhost|127\.")
+_OWN_HOST = re.compile(r"(\$\(|`)hostname\b|\$(HOSTNAME|SLURMD_NODENAME)\b")
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,12 @@ class Launcher:
     def starts_ranks(self) -> bool:
         return bool(self.name or self._text(*_RANKS))
 
-    def nodes(self, allocated: int | None) -> int | None:
-        """The nodes that it runs on. With an elastic range such as 1:4, it takes as many as it can."""
+    def nodes(self, allocated: int | None, otherwise: int | None) -> int | None:
+        """The nodes that it runs on. An elastic range such as 1:4 takes all that are allocated, or `otherwise`."""
         counts = list(map(whole, self._text(*_NODES).split(":")))
         if (fewest := counts[0]) and (most := counts[-1]):
-            return min(max(allocated or most, fewest), most)
+            offered = most if fewest == most else allocated or otherwise
+            return offered and min(max(offered, fewest), most)
         return 1 if self.is_for_one_node else allocated
 
     def gpus(self, nodes: int) -> int | None:
@@ -61,20 +63,35 @@ class Launcher:
         if may_have_more or self._text(*_NODES):
             return False
         if self.name == "deepspeed":
-            return "hostfile" not in self._options and bool(_LOCAL.match(self._text("include") or "localhost"))
+            return "hostfile" not in self._options and bool(LOCAL.match(self._text("include") or "localhost"))
         # With neither count, torchrun may get both from its environment, as under Kubeflow.
         return bool(_TORCHRUN.fullmatch(self.name) and self._text(*_RANKS))
 
     @property
     def finds_other_nodes(self) -> bool:
         """Whether the first node's address and each node's rank are found at run time, as further nodes need."""
-        if not self.starts_ranks:
-            return not _LOCAL.match(self.exported("MASTER_ADDR") or "")
-        options = self._options
-        addresses, ranks = ([options[key] for key in keys if key in options] for keys in (_ADDRESS, _NODE_RANK))
-        # Every rendezvous but the default, static one gives the nodes their ranks.
-        has_rank = self._text("rdzv-backend") not in ("", "static") or any(map(self.differs_by_node, ranks))
-        return has_rank and any(not is_known(word[:1]) for word in addresses)
+        has_rank = self._has_a_rendezvous or any(map(self.differs_by_node, self._words(*_NODE_RANK)))
+        return has_rank and any(not is_known(word[:1]) for word in self._words(*_ADDRESS))
+
+    @property
+    def keeps_nodes_apart(self) -> str:
+        """Why its copies on several nodes would not form one job, if its options show that."""
+        ranks, addresses = self._words(*_NODE_RANK), self._words(*_ADDRESS)
+        if self.is_for_one_node:
+            return "its launcher starts a job of one node"
+        if any(_OWN_HOST.match(text_of(word)) and self.differs_by_node(word[:1]) for word in addresses):
+            return "each node takes its own address for the first node's"
+        if ranks and not (self._has_a_rendezvous or any(map(self.differs_by_node, ranks))):
+            return f"every node gets the same node rank, since {text_of(ranks[0])} is not worked out on each node"
+        return ""
+
+    @property
+    def _has_a_rendezvous(self) -> bool:
+        """Every rendezvous but the default, static one gives the nodes their ranks."""
+        return self._text("rdzv-backend") not in ("", "static")
+
+    def _words(self, *names: str) -> list[Word]:
+        return [self._options[name] for name in names if name in self._options]
 
     @cached_property
     def _options(self) -> dict[str, Word]:

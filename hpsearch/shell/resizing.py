@@ -28,10 +28,9 @@ def on_nodes(script: LaunchScript, own_nodes: int | None, nodes: int, gpus_per_n
     def read(text: str) -> LaunchScript:
         return replace(script, text=text, nodes=nodes)
 
-    # sbatch runs a script on its first node only. Any other script is started on each node by its user.
-    is_started_everywhere = not script.header or script.has_srun
-    if own_nodes == 1 < nodes and not (is_started_everywhere and script.launcher.finds_other_nodes):
-        raise InputError("it starts on only one node as it is written")
+    if own_nodes == 1 < nodes and not script.finds_other_nodes:
+        cause = script.keeps_nodes_apart or "it does not find the first node's address and its own node rank"
+        raise InputError(f"it works on only one node as it is written: {cause}")
     if suits(text := script.text):
         return read(text)
     text, counts = _NODES.sub(rf"\g<1>{nodes}", text), {"nnodes": nodes, "num-machines": nodes}

@@ -378,6 +378,9 @@ def test_a_launch_that_cannot_be_searched_is_refused(launcher, words, capsys):
         ("#SBATCH --gres=gpu:8\npython", [], 1, "has 8 GPUs but starts one process"),
         ("#SBATCH -N 2 --gres=gpu:8\nsrun --label python", [], 2, "has 8 GPUs but starts one process"),
         ("#SBATCH -N 2\ntorchrun --nnodes 2 --nproc_per_node 8", [], 16, "without srun it may start on only the first"),
+        ("#SBATCH -t 9\ntorchrun --nnodes $SLURM_NNODES --nproc 8", ["num_nodes=4"], 32, "4 nodes, but without srun"),
+        ("#SBATCH -N 2\nsrun torchrun --nnodes 2 --nproc 8 --node_rank $SLURM_NODEID", [], 16, "the same node rank"),
+        ("#SBATCH -t 9\nsrun torchrun --nnodes 1:4 --nproc 8", [], 8, "does not state its nodes"),
         ("#SBATCH --gres=gpu:a100:8\ntorchrun --nproc_per_node 8", [], 8, "names its card in --gres=gpu:a100:8,"),
         ("#SBATCH -p big_a100\nsrun -C a100 torchrun", [], 8, "card in --constraint=a100 and --partition=big_a100,"),
     ],
@@ -393,6 +396,20 @@ def test_each_task_of_srun_is_a_rank(srun):
     found = asked(started_by(f"#SBATCH -N 2 --ntasks-per-node=8 --gres=gpu:h100:8\n{srun} python"))
     assert (found.job.hardware.world_size, found.job.global_batch_size) == (16, 256)
     assert "Warning" not in " ".join(found.deployment.notes)
+
+
+@pytest.mark.parametrize(
+    ("header", "start", "words"),
+    [
+        ("-t 9", "torchrun --nnodes $SLURM_NNODES --nproc 8", "as it is, with sbatch --nodes=4."),
+        ("-N 2", "torchrun --nnodes $SLURM_NNODES --nproc 8", "a copy of your script that has the changes"),
+        ("-N 4 --gres=gpu:8", "python", "Start your job as it is. "),
+    ],
+)
+def test_a_job_that_cannot_gain_still_starts_on_the_searchs_nodes(header, start, words, capsys, monkeypatch):
+    monkeypatch.setattr("hpsearch.workloads.pretrain.own_file.is_no_gain", lambda ranking, baseline: True)
+    assert main(arguments(started_by(f"#SBATCH {header}\nsrun {start}"), "num_nodes=4")) == 0
+    assert words in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_job_that_states_only_its_nodes_keeps_the_batch_that_it_has_on_them():

@@ -250,7 +250,7 @@ def test_a_script_is_resized_only_if_all_of_its_counts_follow(asked, start, foll
             on_nodes(script(text), 4, 6, 8)
 
 
-@pytest.mark.parametrize(("header", "nodes"), [("", 4), ("#SBATCH -N 3\n", 3), ("#SBATCH -N 6\n", 4)])
+@pytest.mark.parametrize(("header", "nodes"), [("", None), ("#SBATCH -N 3\n", 3), ("#SBATCH -N 6\n", 4)])
 def test_an_elastic_launcher_takes_as_many_nodes_as_it_can(header, nodes):
     own = script(f"{header}srun torchrun --nnodes 2:4 --nproc 8 pretrain_gpt.py --micro-batch-size 1\n")
     assert own.nodes_and_gpus == (nodes, 8)
@@ -279,6 +279,8 @@ STATIC = f"torchrun {BY_SLURM} --master_addr $FIRST --node_rank"
         (f"#SBATCH -N 1\n/usr/bin/srun torchrun {BY_SLURM} --rdzv-backend=c10d --rdzv-endpoint=$FIRST", True),
         (f"#SBATCH -N 1\nsrun {STATIC} $SLURM_NODEID", False),
         (f"#SBATCH -N 1\nsrun {STATIC} 0 --rdzv_backend c10d", True),
+        (f"#SBATCH -N 1\nsrun {STATIC} 0 --rdzv_backend c10d --standalone", False),
+        (f"#SBATCH -N 1\nsrun torchrun {BY_SLURM} --rdzv_backend c10d --rdzv_endpoint $(hostname):29500", True),
         ("#SBATCH -N 1 --ntasks-per-node 8\nexport MASTER_ADDR=127.0.0.1\nsrun python", False),
         ("#SBATCH -N 1 --ntasks-per-node 8\nexport MASTER_ADDR=$(hostname)\nsrun python", True),
     ],
@@ -291,6 +293,34 @@ def test_a_script_for_one_node_gets_more_only_if_they_would_find_each_other(star
     else:
         with pytest.raises(InputError, match=r"only one node|different number of nodes"):
             on_nodes(own, 1, 4, 8)
+
+
+def test_a_script_with_one_process_gets_no_more_nodes_if_nothing_would_join_them():
+    own = script("#SBATCH -N 1 --gres=gpu:1\nsrun python pretrain_gpt.py --micro-batch-size 1\n")
+    with pytest.raises(InputError, match="does not find the first node's address"):
+        on_nodes(own, 1, 4, 1)
+
+
+@pytest.mark.parametrize(
+    ("address", "is_its_own"),
+    [
+        ("$(hostname)", True),
+        ("`hostname -i`", True),
+        ("$SLURMD_NODENAME", True),
+        ("$FIRST", False),
+        ("$(scontrol show hostnames | head -1)", False),
+    ],
+)
+def test_an_address_that_each_node_works_out_must_not_be_its_own(address, is_its_own):
+    start = f"torchrun {BY_SLURM} --rdzv_backend c10d --rdzv_endpoint {address}:1 pretrain_gpt.py --micro-batch-size 1"
+    own = script(f"#SBATCH -N 1\nexport FIRST=$(hostname)\nsrun bash -c '{start}'\n")
+    assert own.finds_other_nodes != is_its_own == ("its own address" in own.keeps_nodes_apart)
+
+
+@pytest.mark.parametrize("start", ['bash -c "TRAINS ${MORE[*]}"', "TRAINS ${MORE[*]}", 'TRAINS "${MORE[*]}"'])
+def test_an_array_with_a_star_is_one_word_only_within_quotes(start, tmp_path):
+    text = f"MORE=(--seq-length 8 --bf16)\n{start.replace('TRAINS', f'{TRAINS} 1')}\n"
+    assert arguments_of(text) == arguments_in_bash(text, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,9 @@ class FiledJob(Reader):
         edits, hardware, syntax = self.edits(run, {}, folder), run.job.hardware, self.sources.syntax
         if not self.script:
             return edits.files
-        script = on_nodes(self.script, self.nodes, hardware.num_nodes, hardware.gpus_per_node)
+        script = replace(self.script, nodes=hardware.num_nodes)
+        if (self.nodes, self.gpus) != (hardware.num_nodes, hardware.world_size):
+            script = on_nodes(self.script, self.nodes, hardware.num_nodes, hardware.gpus_per_node)
 
         def read(text: str) -> Call:
             return replace(script, text=text).call

@@ -152,6 +152,11 @@ class Reader(OwnJob):
                 f"Warning: {self.path} uses {hardware.gpus_per_node} GPUs on each node, and a node of {device.name} "
                 f"has {size}. Set gpus_per_node={size}, with num_nodes to match."
             )
+        if self.script and (cause := self.script.keeps_nodes_apart):
+            # A job of one node is not edited for more, and that refusal names the cause.
+            nodes = slurm.count(self.script.header, "nodes") or (hardware.num_nodes if self.nodes != 1 else 1)
+            if nodes > 1:
+                yield f"Warning: {self.path} is for {nodes} nodes, but {cause}. Check that before you launch it."
 
     def _notes_on_size(self, nodes: int | None, gpus: int | None) -> Iterator[str]:
         asked, script = self.asked, self.script
@@ -166,12 +171,6 @@ class Reader(OwnJob):
                 f"{self.path} was read as a job on {counted(nodes, 'node')}, and keeps the global batch that it has "
                 f"there. If it already runs on {asked.nodes}, check that batch, and correct it with global_batch_size."
             )
-        if script and (allocated := slurm.count(script.header, "nodes") or 1) > 1:
-            asks = f"Warning: {self.path} asks Slurm for {allocated} nodes"
-            if script.launcher.is_for_one_node:
-                yield f"{asks}, but its launcher starts a job of one node."
-            elif not (script.has_srun or script.call.outer or script.launcher.name == "deepspeed"):
-                yield f"{asks} and is searched as if it used them all, but without srun it may start on only the first."
 
     def _read_surroundings(self, script: LaunchScript) -> tuple[str, ...]:
         header, options = script.header, script.header | script.srun

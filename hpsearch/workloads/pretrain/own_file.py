@@ -25,7 +25,6 @@ from hpsearch.workloads.base import Instructions
 from hpsearch.workloads.pretrain.gain import is_no_gain
 
 DIFF_FILE = "changes.diff"
-_AS_IT_IS = "Start your job as it is."
 _BY_HAND = "Put the winner's settings into your job by hand."
 
 
@@ -52,8 +51,10 @@ def write_own_file(
     _write({name: content for name, content in files.items() if not find_secret(content, secrets)}, folder)
 
     changed = [path for path, text in in_place.items() if text != own.texts[path]]
-    if changed and winner != baseline and is_no_gain(ranking, baseline):
-        return Instructions(Step(f"{_AS_IT_IS} The winner's changes are in {folder.launch / DIFF_FILE} all the same."))
+    nodes, is_resized = job.hardware.num_nodes, own.own_gpus(job.hardware) != job.hardware.world_size
+    if changed and winner != baseline and not is_resized and is_no_gain(ranking, baseline):
+        kept_changes = f"The winner's changes are in {folder.launch / DIFF_FILE} all the same."
+        return Instructions(Step(f"{_as_it_is(own, nodes)} {kept_changes}"))
     for path in changed:
         lines = [
             line
@@ -67,7 +68,7 @@ def write_own_file(
     for note in launch.notes:
         say(note)
     warnings = [*launch.warnings, *(own.warnings(baseline, run) if baseline else ())]
-    step = _how_to_launch(own, job.hardware.num_nodes, changed, folder, is_private) if changed else Step(_AS_IT_IS)
+    step = _how_to_launch(own, nodes, changed, folder, is_private) if changed else Step(_as_it_is(own, nodes))
     variables = _variables(own, launch, is_changed=winner != baseline)
     return Instructions(replace(step, purpose=" ".join([*variables, step.purpose])), warnings)
 
@@ -77,6 +78,11 @@ def _variables(own: OwnJob, launch: Script, is_changed: bool) -> list[str]:
     plain = {name: value for name, value in launch.environment.items() if not isinstance(value, Shell)}
     stated = shlex.join(f"{name}={value}" for name, value in plain.items() if not name.startswith("HPSEARCH_"))
     return [f"First set these variables on every node: {stated}."] * bool(stated and is_changed and not own.script)
+
+
+def _as_it_is(own: OwnJob, nodes: int) -> str:
+    starter = _starter(own.script, nodes)[0] if own.script else []
+    return f"Start your job as it is, with {shlex.join(starter)}." if starter[1:] else "Start your job as it is."
 
 
 def _how_to_launch(own: OwnJob, nodes: int, changed: Sequence[Path], folder: ResultsFolder, is_private: bool) -> Step:

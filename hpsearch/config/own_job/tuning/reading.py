@@ -202,8 +202,8 @@ class TrainerReader(FiledJob):
         gpus = self.script and (self.script.launcher.visible_gpus or self.script.nodes_and_gpus[1])
         if self._is_one_process and gpus and gpus > 1:
             self.notes.append(
-                f"Warning: {self.path} has {gpus} GPUs but starts one process, so it is searched with one GPU on a "
-                "node. To search it on all of them, start it with torchrun."
+                f"Warning: {self.path} has {gpus} GPUs but starts one process on a node, so it is searched with one "
+                "GPU on each. To search it on all of them, start it with torchrun."
             )
 
     def _nodes_and_gpus(self) -> tuple[int | None, int | None]:
