@@ -3,11 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from itertools import pairwise
 from pathlib import Path
 
 from hpsearch.config.spreadsheet import Row, read_sheet
 from hpsearch.core.errors import InputError
 from hpsearch.core.traffic import Request
+from hpsearch.core.units import counted
 
 COLUMNS = ("arrival_s", "input_len", "output_len")
 _SECONDS = ("arrival_s", "arrival_time_s", "arrival_time", "arrival", "arrived_at", "time_s", "time", "timestamp")
@@ -34,6 +36,7 @@ ALIASES |= dict.fromkeys(_INPUTS, "input_len") | dict.fromkeys(_OUTPUTS, "output
 _EARLIEST, _LATEST = 1e9, 1e11  # the range of dates in seconds since 1970; a larger number must be in a smaller unit
 _FIRST_DAY, _LAST_DAY, _MOST_DAYS = 36526, 73051, 100  # a spreadsheet's numbers for the years 2000 to 2100
 _MANY_TIES = 0.25  # the fraction of requests that arrive together with an earlier one
+_FINE = 0.05  # seconds; times that are rounded to less make no burst that matters
 
 
 def read_trace(path: Path, notes: list[str]) -> tuple[Request, ...]:
@@ -84,12 +87,14 @@ def _doubts_about_the_unit(arrivals: list[float], path: Path) -> Iterator[str]:
 
 
 def _doubts_about_rounding(arrivals: list[float], path: Path) -> Iterator[str]:
+    """A column of zeros is not doubted, since it asks for all requests at once."""
     counts = Counter(arrivals)
-    if 1 < len(counts) < (1 - _MANY_TIES) * len(arrivals):
+    is_coarse = any(arrivals) and all(later - earlier > _FINE for earlier, later in pairwise(counts))
+    if is_coarse and len(counts) < (1 - _MANY_TIES) * len(arrivals):
         yield (
-            f"Warning: the {len(arrivals):,} requests in {path} have only {len(counts):,} different arrival times, and "
+            f"Warning: the {len(arrivals):,} requests in {path} have only {counted(len(counts), 'arrival time')}, and "
             f"up to {max(counts.values()):,} arrive at once. If the times were rounded, these bursts are not real and "
-            "may cost many GPUs. Export the times with fractions of a second."
+            "may cost many GPUs. Export the times to the millisecond."
         )
 
 

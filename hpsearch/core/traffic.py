@@ -81,11 +81,16 @@ class Service:
     output_len: float  # the mean
     requests_per_second: float
     overload: float = 0  # the fraction by which the traffic exceeds the replica's capacity
-    drain: float = 0  # the time from sending the last request until all are answered
+    backlog: float = 0  # the seconds of work that are left when a trace ends
 
     @property
     def keeps_up(self) -> bool:
         return not self.overload
+
+    @property
+    def drain(self) -> float:
+        """How long the replica stays busy after a trace ends. A few very long answers do not keep it busy."""
+        return max(self.backlog, self.latency)
 
     @property
     def tokens_per_second(self) -> float:
@@ -100,7 +105,7 @@ class Limits:
 
     def service(self, answers: Sequence[Answer], users: int | None) -> Service:
         """Summarises the measured answers of one run, whether it was simulated or timed."""
-        sent, first, latency, tokens = np.array(answers, dtype=float).T
+        _, first, latency, tokens = np.array(answers, dtype=float).T
         per_token = (latency - first) / np.maximum(tokens - 1, 1)
         rate = users / latency.mean() if users else rate_of(answers)  # Little's law
         return Service(
@@ -109,7 +114,6 @@ class Limits:
             latency=float(latency.mean()),
             output_len=float(tokens.mean()),
             requests_per_second=float(rate),
-            drain=float((sent + latency).max() - sent.max()),
         )
 
     def share_used(self, service: Service) -> float:

@@ -125,6 +125,16 @@ def test_the_throughput_under_a_trace_is_within_the_peak_of_the_cards(requests, 
     assert 0.3 < flops / int(best["GPUs"]) / 989e12 < 1
 
 
+@pytest.mark.parametrize("requests", [900, 4000])
+@pytest.mark.parametrize("long_ones", [[800], range(400, 800, 40)], ids=["one near the end", "several in the middle"])
+def test_a_few_long_answers_do_not_lower_the_throughput_of_a_steady_trace(requests, long_ones, capsys):
+    lines = (f"{number / 10},90,{4000 if number in long_ones else 20}" for number in range(requests))
+    Path("trace.csv").write_text("\n".join(["arrival_s,input_len,output_len", *lines]))
+    assert run(f"{LLAMA} trace=trace.csv run.tp=4 max_num_batched_tokens=8192") == 0
+    assert float(read_rows(SUMMARY)[0]["Requests per Second"]) == pytest.approx(10, rel=0.03)
+    assert "too short" not in " ".join(capsys.readouterr().out.split())
+
+
 def test_the_static_search_and_that_of_training_keep_their_results_beside_it():
     assert run(f"{LLAMA} run_training_hp_search=false run_inference_hp_search=true") == 0
     static = (FINAL / "inference_summary.csv").read_text()

@@ -74,11 +74,17 @@ def test_three_digits_stay_ambiguous_if_their_column_does_not_settle_it(others, 
         read("arrival_s;input_len;output_len\n" + "".join(f"{at};5;5\n" for at in [*others, "1.250"]), tmp_path)
 
 
-@pytest.mark.parametrize(("step", "is_rounded"), [(60, True), (1, True), (0.001, False)])
+@pytest.mark.parametrize(("step", "is_rounded"), [(600, True), (60, True), (1, True), (0.001, False)])
 def test_rounded_times_get_a_warning(step, is_rounded, tmp_path):
-    rows = "".join(f"{number / 20 // step * step},5,5\n" for number in range(2400))
+    rows = "".join(f"{600 + number / 20 // step * step},5,5\n" for number in range(2400))
     read(f"arrival_s,input_len,output_len\n{rows}", tmp_path, notes := [])
     assert ["If the times were rounded" in note for note in notes] == [True] * is_rounded
+
+
+@pytest.mark.parametrize("step", [0, 0.001])
+def test_ties_at_zero_or_within_a_millisecond_get_no_warning(step, tmp_path):
+    rows = "".join(f"{number // 2 * step},5,5\n" for number in range(100))
+    assert len(read(f"arrival_s,input_len,output_len\n{rows}", tmp_path, notes := [])) == 100 and not notes
 
 
 def test_a_spreadsheets_numbers_for_dates_are_not_taken_for_seconds(tmp_path):

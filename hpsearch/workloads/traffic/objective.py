@@ -41,7 +41,7 @@ class Cheapest(Objective):
         if users := self.users(layout):
             return users / service.latency
         traffic = self.traffic
-        # A trace ends, so its requests count over the time until the last is answered, as in vLLM's benchmark.
+        # Requests can arrive faster than they are answered for as long as a trace lasts.
         most = traffic.rate or len(traffic.trace) / (traffic.span + service.drain)
         return most if service.keeps_up else min(service.requests_per_second * layout.replicas, most)
 

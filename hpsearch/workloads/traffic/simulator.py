@@ -39,7 +39,7 @@ class Backlog(NamedTuple):
     """The queue of a whole trace on its busiest replica, in seconds."""
 
     wait: float  # for the first token, at the percentile
-    drain: float  # the work that is left when the trace ends
+    left: float  # the work that is left when the trace ends
 
 
 class Simulator:
@@ -108,7 +108,7 @@ class Simulator:
         in_the_batch = per_output * float(outputs.mean()) * replica.most_sequences  # running work delays no admission
         return Backlog(
             wait=max(float(np.percentile(waits, self._objective.limits.percentile)) - in_the_batch, 0),
-            drain=max(float(arrivals[-1] + waits[-1] + work[-1]) - self._traffic.trace[-1].arrival, 0),
+            left=max(float(arrivals[-1] + waits[-1] + work[-1]) - self._traffic.trace[-1].arrival, 0),
         )
 
     def _peaks_to_time(self, layout: Layout, count: int) -> Load:
@@ -146,15 +146,11 @@ class Simulator:
         service = limits.service([answer for one in served for answer in one.answers], users)
         if self._traffic.trace:
             rate = fmean(rate_of(one.answers) for one in served)
-            service = replace(service, requests_per_second=rate)
+            service = replace(service, requests_per_second=rate, backlog=self.backlog(layout, slowness).left)
         if is_cut:  # the limits must hold at each peak, or an easy one would hide a hard one
-            each, backlog = [limits.service(one.answers, users) for one in served], self.backlog(layout, slowness)
-            service = replace(
-                service,
-                first_token=max(backlog.wait, *(one.first_token for one in each)),
-                per_token=max(one.per_token for one in each),
-                drain=max(backlog.drain, service.drain),
-            )
+            each = [limits.service(one.answers, users) for one in served]
+            first_token = max(self.backlog(layout, slowness).wait, *(one.first_token for one in each))
+            service = replace(service, first_token=first_token, per_token=max(one.per_token for one in each))
         if overload and not users:
             service = replace(service, requests_per_second=min(replica.capacity, service.requests_per_second))
         preemptions = sum(one.preemptions for one in served) / sum(len(load.requests) for load in parts)

@@ -71,7 +71,7 @@ class LoadTesting(Method):
             slowness = self._correction(layout, service).slowness
             overload = self._simulator.overload(layout, slowness)
             if traffic.trace:  # a trial has only the peaks, and the whole trace may leave more work behind
-                service = replace(service, drain=max(service.drain, self._simulator.backlog(layout, slowness).drain))
+                service = replace(service, backlog=self._simulator.backlog(layout, slowness).left)
         return replace(service, overload=overload, requests_per_second=service.requests_per_second / (1 + overload))
 
     def orders(self, trials: Sequence[Trial], trials_left: int) -> list[Order]:
